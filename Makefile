@@ -1,0 +1,42 @@
+# `make train` and `make test` each set up .venv by themselves.
+PYTHON ?= python3
+BIN := .venv/bin
+CPU_TORCH := torch==2.13.0
+CPU_INDEX := https://download.pytorch.org/whl/cpu
+PIP := $(BIN)/pip install --quiet
+
+.PHONY: train test test-gpu lint format
+
+train: .venv/.core
+	$(BIN)/accelerate launch --quiet train.py $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest -m gpu -rs $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix --select I .
+	$(BIN)/ruff format .
+
+# PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources
+# if they have it, else from PyTorch's index.
+.venv/.torch:
+	$(PYTHON) -m venv .venv
+	if nvidia-smi -L >/dev/null 2>&1 || [ "$$(uname)" = Darwin ]; then $(PIP) torch; \
+	else $(PIP) "$(CPU_TORCH)+cpu" 2>/dev/null || $(PIP) "$(CPU_TORCH)" --index-url $(CPU_INDEX); fi
+	touch $@
+
+.venv/.core: .venv/.torch pyproject.toml
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.torch pyproject.toml
+	$(PIP) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,4 @@
+from accel_train.commands import main
+
+if __name__ == "__main__":
+    main()

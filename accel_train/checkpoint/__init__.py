@@ -1,0 +1,1 @@
+"""Checkpoints: their folders, their contents, when they are written, and their mirror."""

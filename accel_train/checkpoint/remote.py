@@ -1,0 +1,185 @@
+"""A mirror of the checkpoints on any fsspec file system. There a checkpoint counts once its checksums are there."""
+
+import json
+import logging
+import shutil
+import threading
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from accel_train.checkpoint import store
+from accel_train.config import Config
+from accel_train.errors import UserError, import_extra
+from accel_train.files import scratch_folder
+
+log = logging.getLogger(__name__)
+
+FINAL_FILES = ("config.yaml", "best.safetensors", "model.safetensors", "results.json")
+HURRIED_WAIT_SECONDS = 20.0
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        fsspec = import_extra("fsspec", "remote", "--checkpoint.remote")
+        try:
+            self.fs, self.root = fsspec.core.url_to_fs(self.url, use_listings_cache=False, skip_instance_cache=True)
+        except ImportError as error:
+            raise UserError(f'--checkpoint.remote {url}: {error}. For S3: pip install "accel-train[remote]"') from None
+        except ValueError as error:
+            raise UserError(f"--checkpoint.remote {url}: {error}. Give a URL like s3://bucket/run.") from None
+
+    def path(self, step: int, file: str = "") -> str:
+        return f"{self.root}/checkpoints/{store.checkpoint_name(step)}/{file}".rstrip("/")
+
+    def listing(self) -> dict[int, bool]:
+        """Each step that has files here, and whether its upload was completed."""
+        steps: dict[int, bool] = {}
+        for path in self.fs.find(f"{self.root}/checkpoints"):
+            folder, file = path.split("/")[-2:]
+            if store.NAME.fullmatch(folder):
+                step = store.step_of(folder)
+                steps[step] = steps.get(step, False) or file == store.CHECKSUMS
+        return steps
+
+    def whole_steps(self) -> list[int]:
+        return sorted(step for step, is_whole in self.listing().items() if is_whole)
+
+    def manifest(self, step: int) -> dict[str, Any]:
+        try:
+            return json.loads(self.fs.cat_file(self.path(step, store.MANIFEST)))
+        except (ValueError, FileNotFoundError):
+            return {}
+
+    def download(self, step: int, folder: Path) -> bool:
+        target = folder / store.checkpoint_name(step)
+        with scratch_folder(target) as partial:
+            names = store.parse_checksums(self.fs.cat_file(self.path(step, store.CHECKSUMS)))
+            for name in (*names, store.CHECKSUMS):
+                if self.fs.exists(self.path(step, name)):
+                    self.fs.get_file(self.path(step, name), str(partial / name))
+            if damage := store.find_damage(partial):
+                log.warning(f"The checkpoint {target.name} at {self.url} is damaged: {damage}. It is set aside.")
+                self.set_aside([step])
+                return False
+            partial.rename(target)
+        return True
+
+    def set_aside(self, steps: list[int]) -> None:
+        stamp = time.strftime("%Y%m%d-%H%M%S")
+        for step in steps:
+            for path in sorted(self.fs.find(self.path(step)), key=lambda path: not path.endswith(store.CHECKSUMS)):
+                target = f"{self.root}/set-aside/{stamp}/{store.checkpoint_name(step)}"
+                self.fs.makedirs(target, exist_ok=True)
+                self.fs.mv(path, f"{target}/{path.rpartition('/')[2]}")
+
+
+def prepare_remote(config: Config, folder: Path, set_aside_after: int | None = None) -> None:
+    """Before a launch: bring in a checkpoint that is newer than this disk's, or set the later ones aside."""
+    if not config.checkpoint.remote:
+        return
+    remote = Remote(config.checkpoint.remote)
+    local = store.list_checkpoints(folder)
+    try:
+        if set_aside_after is not None:
+            remote.set_aside([step for step in remote.listing() if step > set_aside_after])
+        else:
+            _fetch_newest(remote, folder, local[::-1])
+    except UserError:
+        raise
+    except Exception as error:  # each file system has errors of its own
+        problem = f"Cannot reach --checkpoint.remote {remote.url} ({type(error).__name__}: {error})."
+        if not local or set_aside_after is not None:
+            raise UserError(
+                f"{problem} It may hold this run, so nothing was started. Check the URL and access."
+            ) from None
+        log.warning(f"{problem} Going on from the checkpoints on this disk.")
+
+
+def _fetch_newest(remote: Remote, folder: Path, newest_first: list[Path]) -> None:
+    steps = remote.whole_steps()
+    if not steps:
+        return
+    own = next((path for path in newest_first if not store.find_damage(path)), None)
+    if own and remote.manifest(steps[-1]).get("run_id") not in (None, store.read_manifest(own)["run_id"]):
+        raise UserError(f"--checkpoint.remote {remote.url} holds another run than {folder.parent}. Give each its own.")
+    for step in reversed(steps):
+        if own and step <= store.step_of(own.name):
+            return
+        target = folder / store.checkpoint_name(step)
+        if target.exists():
+            store.set_damaged_aside(target, str(store.find_damage(target)))
+        if remote.download(step, folder):
+            best = store.read_manifest(target)["state"]["best_step"]
+            if best in steps and not (folder / store.checkpoint_name(best)).exists():
+                remote.download(best, folder)
+            log.info(f"Fetched {target.name} from {remote.url}")
+            return
+    if not own:
+        raise UserError(f"Every checkpoint at {remote.url} is damaged. Add --fresh to start over.")
+
+
+class Mirror:
+    """Uploads in a thread of its own, so that a slow or absent server never holds up training."""
+
+    def __init__(self, config: Config, folder: Path, first_step: int) -> None:
+        self._config, self._folder, self._first_step = config.checkpoint, folder, first_step
+        self._remote = Remote(config.checkpoint.remote) if config.checkpoint.remote else None
+        self._wake = threading.Event()
+        self._is_closing = self._has_results = False
+        self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
+        if self._remote:
+            self._thread.start()
+
+    def catch_up(self) -> None:
+        self._wake.set()
+
+    def close(self, is_in_a_hurry: bool) -> None:
+        if self._remote:
+            self._has_results, self._is_closing = not is_in_a_hurry, True
+            self._wake.set()
+            self._thread.join(HURRIED_WAIT_SECONDS if is_in_a_hurry else None)
+
+    def _work(self) -> None:
+        assert self._remote
+        is_last = False
+        while not is_last:
+            self._wake.wait()
+            self._wake.clear()
+            is_last = self._is_closing
+            try:
+                self._mirror(self._remote)
+            except Exception as error:  # each file system has errors of its own
+                again = "The same command tries again." if is_last else "The next checkpoint tries again."
+                log.warning(f"Could not mirror to {self._remote.url} ({type(error).__name__}: {error}). {again}")
+
+    def _mirror(self, remote: Remote) -> None:
+        whole = remote.whole_steps()
+        for path in reversed(store.list_checkpoints(self._folder)):
+            if store.step_of(path.name) not in whole:
+                self._upload(remote, path)
+        listing = remote.listing()
+        whole = sorted(step for step, is_whole in listing.items() if is_whole)
+        best_of = {s: remote.manifest(s).get("state", {}).get("best_step") for s in whole[-self._config.keep :]}
+        for step in listing.keys() - store.steps_to_keep(whole, best_of, self._config, self._first_step):
+            if listing[step]:
+                remote.fs.rm_file(remote.path(step, store.CHECKSUMS))
+            remote.fs.rm(remote.path(step), recursive=True)
+        for name in FINAL_FILES if self._has_results else ():
+            if (self._folder.parent / name).exists():
+                remote.fs.put_file(str(self._folder.parent / name), f"{remote.root}/{name}")
+
+    def _upload(self, remote: Remote, path: Path) -> None:
+        step = store.step_of(path.name)
+        with ExitStack() as stack:
+            try:  # all opened first, so that thinning out cannot take a file away in mid-upload
+                names = [*store.parse_checksums((path / store.CHECKSUMS).read_bytes()), store.CHECKSUMS]
+                files = {name: stack.enter_context((path / name).open("rb")) for name in names}
+            except FileNotFoundError:
+                return
+            remote.fs.makedirs(remote.path(step), exist_ok=True)
+            for name, file in files.items():
+                with remote.fs.open(remote.path(step, name), "wb") as target:
+                    shutil.copyfileobj(file, target, 2**22)

@@ -1,0 +1,52 @@
+"""Read samples from a dataset, and name the one that fails."""
+
+from typing import Any
+
+import torch
+from torch.utils.data import Subset, TensorDataset
+
+from accel_train.data.batches import concatenate
+from accel_train.errors import UserError, shortlist
+from accel_train.task import Task, defines
+
+
+class SampleError(Exception):
+    """The dataset raised: its own exception, with the traceback, is the cause."""
+
+
+def fetch(task: Task, name: str, dataset: Any, indices: list[int]) -> Any:
+    """A list of samples or, from a `__getitems__` that returns anything else, a finished batch."""
+    try:
+        return _read(task, dataset, indices)
+    except Exception as error:
+        culprits = next(([index] for index in indices if _fails(task, dataset, index)), indices)
+        which = f"Sample {culprits[0]}" if len(culprits) == 1 else f"One of the samples {shortlist(culprits, 64)}"
+        if isinstance(error, UserError):
+            raise UserError(f"{which} of the {name} set cannot be read: {error}") from error
+        raise SampleError(f"{which} of the {name} set cannot be read: {type(error).__name__}: {error}") from error
+
+
+def _read(task: Task, dataset: Any, indices: list[int]) -> Any:
+    if type(dataset) is Subset:
+        return _read(task, dataset.dataset, [int(dataset.indices[index]) for index in indices])
+    if type(dataset) is TensorDataset and not defines(task, "collate_samples"):
+        rows = torch.tensor(indices)
+        return tuple(tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors)
+    if hasattr(dataset, "__getitems__"):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
+
+
+def _fails(task: Task, dataset: Any, index: int) -> bool:
+    try:
+        _read(task, dataset, [index])
+    except Exception:
+        return True
+    return False
+
+
+def make_batch(task: Task, pieces: list[Any]) -> Any:
+    """One batch from the results of `fetch`."""
+    if all(isinstance(piece, list) for piece in pieces):
+        return task.collate_samples([sample for piece in pieces for sample in piece])
+    return concatenate([task.collate_samples(piece) if isinstance(piece, list) else piece for piece in pieces])

@@ -1,0 +1,84 @@
+"""Check what `build_data` gave, and name each set."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from accel_train.conversion import to_plain
+from accel_train.errors import UserError
+from accel_train.task import Data, Task, defines
+
+
+@dataclass(frozen=True)
+class Splits:
+    """Evaluation sets go by the prefix of their figures: `val`, or `val/NAME`."""
+
+    train: dict[str, Any]
+    val: dict[str, Any]
+    test: dict[str, Any]
+    sample_weights: Any
+    info: dict[str, Any]
+
+    def lengths(self) -> dict[str, int | None]:
+        train = {name if name == "train" else f"train/{name}": dataset for name, dataset in self.train.items()}
+        return {name: length_of(dataset) for name, dataset in (train | self.val | self.test).items()}
+
+
+def is_stream(dataset: Any) -> bool:
+    can_be_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    return isinstance(dataset, IterableDataset) or _is_hugging_face_stream(dataset) or not can_be_indexed
+
+
+def _is_hugging_face_stream(dataset: Any) -> bool:
+    return _is_hugging_face(dataset) and not hasattr(dataset, "__len__")
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    return type(dataset).__module__.startswith("datasets.")
+
+
+def length_of(dataset: Any) -> int | None:
+    return len(dataset) if hasattr(dataset, "__len__") else None
+
+
+def check_splits(task: Task, data: Any) -> Splits:
+    if not isinstance(data, Data):
+        raise UserError(f"build_data must return accel_train.Data(train=...), not {type(data).__name__}.")
+    train, val, test = (_named_sets(task, split, getattr(data, split)) for split in ("train", "val", "test"))
+    if not train:
+        raise UserError("build_data gave no training set. Return accel_train.Data(train=a_dataset).")
+    train = {name.removeprefix("train/"): dataset for name, dataset in train.items()}
+    # Through JSON, so that the model sees the same values now as when it is rebuilt from a file.
+    return Splits(train, val, test, data.sample_weights, json.loads(json.dumps(to_plain(data.info))))
+
+
+def _named_sets(task: Task, split: str, given: Any) -> dict[str, Any]:
+    if given is None:
+        return {}
+    sets = (
+        {f"{split}/{name}": dataset for name, dataset in given.items()}
+        if isinstance(given, Mapping)
+        else {split: given}
+    )
+    for name, dataset in sets.items():
+        if isinstance(dataset, DataLoader):
+            raise UserError(f"The {name} set is a DataLoader. Give its dataset instead: the loop does the loading.")
+        can_be_read = hasattr(dataset, "__iter__") if is_stream(dataset) else hasattr(dataset, "__len__")
+        if not can_be_read or hasattr(dataset, "__next__") or isinstance(dataset, str):
+            raise UserError(
+                f"The {name} set is a {type(dataset).__name__}. Give an object with __len__ and __getitem__, "
+                "or an IterableDataset that can be read again and again."
+            )
+        if length_of(dataset) == 0:
+            leave_out = "" if split == "train" else ", or leave this set out"
+            raise UserError(f"The {name} set is empty. Check the path and the filters in build_data{leave_out}.")
+        if _is_hugging_face(dataset) and not defines(task, "collate_samples") and not _has_format(dataset):
+            sets[name] = dataset.with_format("torch")  # else its rows hold Python lists, which do not stack
+    return sets
+
+
+def _has_format(dataset: Any) -> bool:
+    return bool(dataset._formatting if _is_hugging_face_stream(dataset) else dataset.format["type"])

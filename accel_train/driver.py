@@ -1,0 +1,33 @@
+"""Call a loop as the config asks: once, once per phase, as a dry run, or not at all."""
+
+from collections.abc import Generator
+from functools import partial
+
+from accel_train.config import Config
+from accel_train.dry_run import dry_run
+from accel_train.errors import no_match
+from accel_train.eval_only import evaluate_only
+from accel_train.phases import Loop, run_phases
+from accel_train.settings import configure
+from accel_train.steps import Step
+from accel_train.task import Task
+
+
+def run(task: Task, config: Config | None = None, loop: Loop | None = None) -> Generator[Step, None, None]:
+    """Train `task`, yielding after each optimizer step. `loop` is your copy of `accel_train.loop.train`."""
+    if loop is None:
+        from accel_train.loop import train as loop  # here, since the loop imports the package's public names
+
+    config = config or configure(task)
+    if config.eval_only:
+        evaluate_only(task, config)
+    elif config.dry_run:
+        yield from dry_run(task, config, partial(_train, loop=loop))
+    else:
+        yield from _train(task, config, loop)
+
+
+def _train(task: Task, config: Config, loop: Loop) -> Generator[Step, None, None]:
+    if config.last_phase and not config.phases:
+        raise no_match("--last-phase", config.last_phase, [])
+    return run_phases(task, config, loop) if config.phases else loop(task, config)

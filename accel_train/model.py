@@ -1,0 +1,164 @@
+"""Build the task's model, start it from stored weights, freeze parts of it, and notice when it changes shape."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from accel_train import pretrained, sharding
+from accel_train.checkpoint.contents import restore_model
+from accel_train.context import Run
+from accel_train.errors import UserError, shortlist
+from accel_train.lookup import RECIPES, find_task, is_same_task, task_name
+from accel_train.objective import Objective
+from accel_train.patterns import named_parameters, plain_name, select
+from accel_train.seeding import derive_key, seed_generators
+from accel_train.settings import build_task
+from accel_train.task import Progress, Task, defines
+from accel_train.weights import host_copy, load_tensors, model_tensors, save_weights
+
+
+def call_build_model(task: Task, data_info: Mapping[str, Any]) -> nn.Module:
+    object.__setattr__(task, "data_info", data_info)  # the task may be a frozen dataclass
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise UserError(f"build_model must return a torch.nn.Module, not {type(model).__name__}.")
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
+
+
+def build_model(run: Run) -> nn.Module:
+    """On the device, in training mode, with the weights of the checkpoint or of --init-from."""
+    task, config, checkpoint, device = run.task, run.config, run.checkpoint, run.accelerator.device
+    seed_generators(config.seed, device)  # the plain seed: the weights are those of torch.manual_seed(seed)
+    model = call_build_model(task, _data_info(run))
+    run.built_shapes = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
+    if config.init_from and (checkpoint is None or checkpoint.left_out):
+        pretrained.init_from(model, config.init_from, config.init_strict)
+    if config.distributed.sync_batch_norm and run.peers.count > 1:
+        if device.type == "cpu":
+            raise UserError("--distributed.sync-batch-norm needs GPUs: torch has none for CPU processes. Leave it out.")
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # torch takes no norm of a sparse gradient
+    if not model.training:
+        model.train()
+    _freeze(run, model)
+    run.built_trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
+    if checkpoint:
+        restore_model(run, model, checkpoint)
+
+    if sharding.wants_sharding(config, run.accelerator) or any(map(sharding.is_sharded, model.parameters())):
+        sharding.refuse_what_cannot_be_sharded(config, run.accelerator, model)
+        run.sharded_root = Objective(run, model)
+        sharding.shard(run.sharded_root, config, run.accelerator)  # which moves each block to the device in turn
+    else:
+        model.to(device)
+    seed_generators(derive_key(config.seed, "helpers"), device)
+    helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
+    object.__setattr__(task, "helper_models", helpers)
+    return model
+
+
+def _data_info(run: Run) -> Mapping[str, Any]:
+    """Stored weights keep the bounds or vocabulary that they were trained with."""
+    if run.checkpoint:
+        return run.checkpoint.info.data_info
+    if run.config.init_from and run.config.init_strict:
+        info = pretrained.read_info(run.config.init_from)
+        if is_same_task(info.config.get("recipe"), type(run.task)):
+            return info.data_info
+    return run.data.info
+
+
+def _freeze(run: Run, model: nn.Module) -> None:
+    parameters = named_parameters(model, with_aliases=True)
+    buffers = [plain_name(name) for name, _ in model.named_buffers()]
+    chosen = set(select("--freeze", run.config.freeze, [*parameters, *buffers]))
+    frozen = {parameters[name].requires_grad_(False) for name in chosen if name in parameters}
+    run.frozen = {name for name, parameter in named_parameters(model).items() if parameter in frozen}
+    for name, module in model.named_modules():
+        own = list(module.parameters(recurse=False))
+        is_frozen = f"{plain_name(name)}.running_mean" in chosen or (own and frozen.issuperset(own))
+        if is_frozen and getattr(module, "track_running_stats", False):
+            module.eval()
+    if not run.config.eval_only and len(frozen) == len(set(parameters.values())):
+        cause = "--freeze names every parameter" if frozen else "The model has no parameters"
+        raise UserError(f"{cause}, so there is nothing to train.")
+
+
+class ModelChanges:
+    """Calls the task's `before_step`, and tells whether DDP, the optimizer and the EMA must look again."""
+
+    def __init__(self, run: Run, model: nn.Module) -> None:
+        self._run, self._model = run, model
+        self._is_needed = defines(run.task, "before_step")
+        self._remember()
+
+    def _remember(self) -> None:
+        self._known = {name: (p, p.shape, p.requires_grad) for name, p in named_parameters(self._model).items()}
+
+    def before_step(self, progress: Progress) -> bool:
+        if not self._is_needed:
+            return False
+        self._run.seed("before_step", progress.step)  # the same on every process
+        with torch.no_grad():
+            self._run.task.before_step(self._model, progress)
+        current = named_parameters(self._model)
+        if current.keys() != self._known.keys():
+            raise UserError(
+                f"before_step added or removed parameters ({shortlist(current.keys() ^ self._known.keys())}), which a "
+                "resume could not rebuild. Create every parameter in build_model; before_step may then resize it."
+            )
+        has_changed = False
+        for name, parameter in current.items():
+            known, shape, was_trainable = self._known[name]
+            is_replaced = parameter is not known or parameter.shape != shape
+            if is_replaced and self._run.sharded_root:
+                raise UserError(f"before_step replaced {name}, which does not work with sharding (FSDP2). Use DDP.")
+            if name in self._run.frozen:
+                parameter.requires_grad_(False)
+            if parameter is known and parameter.shape != shape:
+                self._renew(parameter)
+            has_changed |= is_replaced or (parameter.requires_grad and not was_trainable)
+        if has_changed:
+            self._model.to(self._run.accelerator.device)
+            self._remember()
+        return has_changed
+
+    def _renew(self, old: nn.Parameter) -> None:
+        """After `p.data = larger`, autograd still expects the old shape of this object."""
+        new = nn.Parameter(old.data, old.requires_grad)
+        for module in self._model.modules():
+            for name, parameter in list(module._parameters.items()):
+                if parameter is old:
+                    setattr(module, name, new)
+
+
+def export_weights(run: Run, model: nn.Module, path: Path) -> None:
+    """Collective: sharded tensors are gathered, one at a time."""
+    whole = ((name, sharding.gathered(tensor.detach())) for name, tensor in model_tensors(model).items())
+    tensors = {name: host_copy(tensor) for name, tensor in whole if run.peers.is_main}
+    run.peers.on_main(lambda: save_weights(tensors, path, run.weights_info(model)))
+
+
+def load_model(source: str | Path, task: Task | type[Task] | None = None, device: str | torch.device = "cpu") -> Any:
+    """The model of a run folder or weights file, in evaluation mode, without its data.
+
+    A recipe is found from the file. For a task of your own, give its class (its fields come from the file) or an
+    instance: a weights file never chooses code to run.
+    """
+    stored, info, left_out = pretrained.read_any(Path(source))
+    recipe = info.config.get("recipe")
+    if task is None and recipe not in RECIPES:
+        trained_by = f"was trained by {recipe}" if recipe else "was not written by accel-train"
+        raise UserError(f"{source} {trained_by}. Give the task too: load_model(path, YourTask).")
+    if not isinstance(task, Task):
+        task = build_task(task or find_task(str(recipe)), info.config.get("task", {}))
+    model = call_build_model(task, info.data_info)
+    if misfit := load_tensors(model, stored, info.resized):
+        fix = "This checkpoint leaves tensors out: finish its run first." if left_out else "Check the task's fields."
+        raise UserError(f"{source} does not fit the model of {task_name(type(task))}.\n{misfit.describe()}\n{fix}")
+    return model.to(device).eval()

@@ -1,0 +1,210 @@
+"""Several runs in a row that read as one. Each phase is a call of the loop, which knows nothing more of phases."""
+
+import dataclasses
+import itertools
+import json
+import logging
+import math
+import shutil
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accel_train import changes
+from accel_train.checkpoint.remote import prepare_remote
+from accel_train.checkpoint.store import list_checkpoints, open_checkpoint
+from accel_train.config import Config, Phase
+from accel_train.errors import UserError, no_match
+from accel_train.files import file_name, replacing, scratch_folder, write_text
+from accel_train.finishing import move_export
+from accel_train.folder import RESULTS, add_notice, is_finished, read_record, set_aside, start_over, update_record
+from accel_train.plan import split_batch
+from accel_train.reporting.results import closing_summary, write_results
+from accel_train.settings import LENGTHS, apply_layers, describe, nest, overlay, to_yaml
+from accel_train.startup import launch, lock_folder
+from accel_train.steps import Step
+from accel_train.task import Task
+
+log = logging.getLogger(__name__)
+
+Loop = Callable[[Task, Config], Generator[Step, None, None]]
+WHOLE_RUN_ONLY = ("out", "phases", "last_phase", "resume", "fresh", "eval_only", "dry_run", "init_from")
+
+
+@dataclass(frozen=True)
+class PlannedPhase:
+    name: str
+    task: Task
+    config: Config
+    from_best: bool
+
+
+def plan_phases(task: Task, config: Config) -> list[PlannedPhase]:
+    """Every phase's settings, so that a mistake in the last one shows before the first one runs."""
+    base = dataclasses.replace(config, phases={}, last_phase=None, resume=None, fresh=False, **dict.fromkeys(LENGTHS))  # type: ignore[arg-type]
+    planned: list[PlannedPhase] = []
+    for name, given in config.phases.items():
+        layer = nest(given)
+        try:
+            if name != file_name(name):
+                raise UserError("its name becomes a folder's, so use letters, digits, - and _ only.")
+            if refused := [key for key in WHOLE_RUN_ONLY if key in layer]:
+                raise UserError(f"{refused[0]} belongs to the whole run. Move it out of the phase.")
+            from_best, own_task = bool(layer.pop("from_best", False)), overlay(task, layer.pop("task", {}), "task")
+            if from_best and not (planned and planned[-1].config.eval.best):
+                raise UserError("from_best needs a phase before it that has eval.best.")
+            planned.append(PlannedPhase(name, own_task, apply_layers(base, layer), from_best))
+        except UserError as error:
+            raise UserError(f"In the phase {name!r}: {error}") from None
+    planned = _share_length(config, planned)
+    if config.last_phase is not None and config.last_phase not in config.phases:
+        raise no_match("--last-phase", config.last_phase, config.phases)
+    return planned[: list(config.phases).index(config.last_phase) + 1] if config.last_phase else planned
+
+
+def _share_length(config: Config, phases: list[PlannedPhase]) -> list[PlannedPhase]:
+    def length(config: Config) -> tuple[str, float] | None:
+        return next(((unit, getattr(config, unit)) for unit in LENGTHS if getattr(config, unit)), None)
+
+    own = [length(phase.config) for phase in phases]
+    if (whole := length(config)) is None:
+        return phases
+    if len({entry and entry[0] for entry in own}) > 1:
+        raise UserError(f"--{whole[0]} is shared out in proportion, so give every phase a length in the same unit.")
+    unit, total = whole
+    shares = [entry[1] if entry else 1.0 for entry in own]
+    lengths: list[Any] = [total * share / sum(shares) for share in shares]
+    if unit == "steps":
+        if total < len(phases):
+            raise UserError(f"--steps {total} is too few for {len(phases)} phases: each takes at least one.")
+        ends = [0]
+        for number in range(len(phases)):
+            nearest = math.floor(sum(lengths[: number + 1]) + 0.5)
+            ends.append(min(max(nearest, ends[-1] + 1), int(total) - (len(phases) - 1 - number)))
+        lengths = [end - start for start, end in itertools.pairwise(ends)]
+    return [
+        dataclasses.replace(phase, config=overlay(phase.config, {unit: value}))
+        for phase, value in zip(phases, lengths, strict=True)
+    ]
+
+
+def _in_folder(config: Config, top: Path, name: str) -> Config:
+    remote = config.checkpoint.remote and f"{config.checkpoint.remote.rstrip('/')}/phases/{name}"
+    return overlay(config, {"out": top / "phases" / name, "checkpoint": {"remote": remote}})
+
+
+def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, None]:
+    plan_phases(task, config)
+    with launch(task, config) as launched:
+        config, top, peers = launched.config, launched.folder, launched.peers
+        phases = [dataclasses.replace(p, config=_in_folder(p.config, top, p.name)) for p in plan_phases(task, config)]
+        for phase in phases:
+            split_batch(phase.config.batch_size, phase.config.micro_batch_size, peers.count)
+        lock_folder(launched)
+        record = peers.on_main(lambda: _begin(task, config, top, phases))
+        names = [phase.name for phase in phases]
+        first = names.index(record.get("first_phase") or names[0])
+
+        ending: dict[str, Any] = {"last_step": 0, "history": None}
+        for number, phase in list(enumerate(phases))[first:]:
+            folder = top / "phases" / phase.name
+            later = [top / "phases" / name for name in list(config.phases)[number + 1 :]]
+            is_closed = peers.on_main(partial(_has_begun, later))
+            place = Phase(phase.name, top, record["run_id"], ending["last_step"], ending["history"])
+            own = dataclasses.replace(phase.config, _phase=place)
+            if number:
+                earlier = top / "phases" / names[number - 1]
+                source = earlier / ("best.safetensors" if phase.from_best else "model.safetensors")
+                is_strict = "init_strict" not in nest(config.phases[phase.name]) or own.init_strict
+                own = dataclasses.replace(own, init_from=source, init_strict=is_strict)
+            if number == first and config.resume:
+                own = dataclasses.replace(own, resume=config.resume)
+            if not (is_closed and peers.on_main(partial(_is_done, folder, phase.task, own))):
+                yield from loop(phase.task, own)
+            ending = peers.on_main(partial(read_record, folder))
+            if not ending.get("finished"):
+                return
+        peers.on_main(lambda: _conclude(task, config, top, top / "phases" / names[-1]))
+
+
+def _has_begun(folders: list[Path]) -> bool:
+    return any(list_checkpoints(folder / "checkpoints") or is_finished(folder) for folder in folders)
+
+
+def _is_done(folder: Path, task: Task, config: Config) -> bool:
+    """A phase that a later one builds on stays as it ended."""
+    if not is_finished(folder):
+        return False
+    old, new = read_record(folder)["identity"]["settings"], describe(task, config)
+    changes.refuse_or_accept(changes.changed_settings(old, new), folder, config.accept_changes)
+    if changes.length_of(old) != changes.length_of(new):
+        add_notice(folder, 0, f"{folder} keeps its length, since a later phase builds on it.")
+    return True
+
+
+def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) -> dict[str, Any]:
+    names, record = [phase.name for phase in phases], read_record(top)
+    if config.fresh:
+        for phase in phases:
+            prepare_remote(phase.config, top / "phases" / phase.name, set_aside_after=0)
+        start_over(top)
+    elif record and (list_checkpoints(top / "checkpoints") or "identity" in record):
+        raise UserError(f"{top} holds a run without phases. Add --fresh to set it aside, or choose another --out.")
+    elif begun := [name for name in record.get("phases", []) if _has_begun([top / "phases" / name])]:
+        order = record["phases"][: record["phases"].index(begun[-1]) + 1]
+        if list(config.phases)[: len(order)] != order:
+            raise UserError(
+                f"{top} has been through the phases {', '.join(order)}; this launch has {', '.join(config.phases)}. "
+                "Phases can only be added at the end. Add --fresh to start over, or choose another --out."
+            )
+    if config.resume and read_record(top).get("resumed_from") != str(config.resume.resolve()):
+        _go_back(config, top, phases)
+    elif not (config.fresh or record) and config.checkpoint.remote:  # an empty disk takes up the mirrored run's id
+        prepare_remote(phases[0].config, top / "phases" / names[0] / "checkpoints")
+        for path in list_checkpoints(top / "phases" / names[0] / "checkpoints")[-1:]:
+            update_record(top, run_id=open_checkpoint(path).manifest["run_id"])
+    record = update_record(top, phases=list(config.phases))
+    if not _has_begun([top / "phases" / name for name in names]):
+        write_text(top / "config.yaml", to_yaml(describe(task, config)))
+    return record
+
+
+def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
+    assert config.resume
+    names, manifest = [phase.name for phase in phases], open_checkpoint(config.resume).manifest
+    if manifest["phase"] not in names:
+        raise no_match(f"The phase of --resume {config.resume},", str(manifest["phase"]), names)
+    if _has_begun(list(top.glob("phases/*"))) and read_record(top).get("run_id") != manifest["run_id"]:
+        raise UserError(f"--out {top} holds another run than --resume {config.resume}. Choose a new --out.")
+    later = phases[names.index(manifest["phase"]) + 1 :]
+    for phase in later:
+        prepare_remote(phase.config, top / "phases" / phase.name, set_aside_after=0)
+    outcome = [*RESULTS, "model.safetensors", "best.safetensors", "metrics.jsonl"]
+    set_aside(
+        top, [*(f"phases/{phase.name}" for phase in later), *outcome], f"after-step-{manifest['weights']['step']}"
+    )
+    update_record(top, resumed_from=str(config.resume.resolve()), first_phase=manifest["phase"], finished=False)
+
+
+def _conclude(task: Task, config: Config, top: Path, last: Path) -> None:
+    results, record = json.loads((last / "results.json").read_bytes()), read_record(last)
+    if is_finished(top) and json.loads((top / "results.json").read_bytes()) == results:
+        log.info(f"{top} holds a finished run. Make it longer to go on, or add --fresh to start over.")
+        return
+    for name in ("model.safetensors", "best.safetensors"):
+        if (last / name).exists():
+            with replacing(top / name) as copy:
+                shutil.copyfile(last / name, copy)
+        else:
+            (top / name).unlink(missing_ok=True)
+    with scratch_folder(top / "exports") as scratch:
+        for name in record.get("exports", []):
+            (shutil.copytree if (last / name).is_dir() else shutil.copyfile)(last / name, scratch / name)
+            move_export(scratch / name, top)
+    write_text(top / "config.yaml", to_yaml(describe(task, config)))
+    write_results(top, results, [name for name in record["identity"]["data"] if not name.startswith("train")])
+    update_record(top, finished=True)
+    if not config.dry_run:
+        log.info(closing_summary(top, results))

@@ -1,0 +1,1 @@
+"""Ready-made tasks. They use the public API only, as yours would."""

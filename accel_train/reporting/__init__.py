@@ -1,0 +1,1 @@
+"""All that a run tells: curves, pictures, logs, trackers, results and the report."""

@@ -1,0 +1,55 @@
+"""Progress for the person who watches: one bar on a terminal, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from accel_train.context import Run
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_LINES = 5.0
+
+
+def format_figures(figures: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {value:.5g}" for name, value in figures.items() if isinstance(value, int | float))
+
+
+class Console:
+    def __init__(self, run: Run) -> None:
+        self._run, self._last_line = run, -SECONDS_BETWEEN_LINES
+        # On stdout: `accelerate launch` pipes stderr, which is thus never a terminal.
+        has_bar = sys.stdout.isatty() and run.config.log.level != "warning"
+        layout = "{percentage:3.0f}%|{bar}| {desc}"
+        self._bar = (
+            tqdm(total=1.0, file=sys.stdout, bar_format=layout, dynamic_ncols=True, leave=False) if has_bar else None
+        )
+
+    def show_training(self, figures: Mapping[str, Any]) -> None:
+        run = self._run
+        total = f"/{run.state.first_step + run.total_steps}" if run.total_steps else ""
+        line = (
+            f"{run.phase + ' ' if run.phase else ''}step {run.state.logged_step}{total}"
+            f"  loss {figures.get('train/loss', float('nan')):.4g}  lr {figures.get('train/lr', float('nan')):.2g}"
+            f"  {figures['perf/steps_per_second']:.3g} steps/s"
+            f"  {tqdm.format_interval(figures['perf/seconds_left'])} left"
+        )
+        is_time = time.monotonic() - self._last_line >= (0.1 if self._bar is not None else SECONDS_BETWEEN_LINES)
+        is_shown = is_time or run.is_trained
+        if is_shown:
+            self._last_line = time.monotonic()
+        if is_shown and self._bar is not None:
+            self._bar.n = run.fraction
+            with suppress(OSError):
+                self._bar.set_description_str(line)
+        log.log(logging.INFO if is_shown and self._bar is None else logging.DEBUG, line)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            with suppress(OSError):
+                self._bar.close()

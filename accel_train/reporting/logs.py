@@ -1,0 +1,60 @@
+"""Where log lines go: a file for each process, and the main process's to the terminal."""
+
+import logging
+import sys
+from contextlib import suppress
+from logging.handlers import MemoryHandler
+from pathlib import Path
+
+from tqdm import tqdm
+
+from accel_train.config import Config
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        text = record.getMessage()
+        stream = sys.stderr if is_warning else sys.stdout
+        with suppress(OSError, ValueError):  # a launcher that died took the pipe with it; the run must still save
+            tqdm.write(f"Warning: {text}" if is_warning and not text.startswith("Notice") else text, file=stream)
+            stream.flush()
+
+
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by whatever writes next."""
+
+
+class Logs:
+    """Takes what is logged under `accel_train`. Lines wait in memory until the run's folder is known to be ours."""
+
+    def __init__(self, config: Config, rank: int) -> None:
+        self._rank, self._logger = rank, logging.getLogger("accel_train")
+        self._waiting = MemoryHandler(capacity=10_000, flushLevel=logging.CRITICAL + 1)
+        self._handlers: list[logging.Handler] = [self._waiting]
+        if rank == 0:
+            self._handlers.append(_Terminal(config.log.level.upper()))
+
+    def __enter__(self) -> "Logs":
+        self._before = (self._logger.level, self._logger.propagate, self._logger.handlers)
+        self._logger.setLevel(logging.DEBUG)
+        self._logger.propagate, self._logger.handlers = False, self._handlers
+        return self
+
+    def write_to(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        file = _File(folder / f"process-{self._rank}.log", encoding="utf-8", errors="backslashreplace")
+        file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._waiting.setTarget(file)
+        self._waiting.flush()
+        self._handlers[0] = file
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and isinstance(file := self._handlers[0], _File):
+            failure = (type(error), error, error.__traceback__) if isinstance(error, Exception) else None
+            file.handle(self._logger.makeRecord("accel_train", logging.ERROR, "", 0, "%s", (error,), failure))
+        level, self._logger.propagate, self._logger.handlers = self._before
+        self._logger.setLevel(level)
+        with suppress(OSError):
+            self._handlers[0].close()

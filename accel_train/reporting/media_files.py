@@ -1,0 +1,106 @@
+"""Write what `visualize` gave to `media/`, and make TensorBoard's summary of it."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch import Tensor
+
+from accel_train.config import MediaConfig
+from accel_train.errors import UserError
+from accel_train.files import file_name, replacing
+from accel_train.media import Figure, Image, Mesh, Text, Video
+
+MAX_BOARD_VERTICES = 50_000  # TensorBoard's writer and its viewer both crawl beyond; the file has them all
+
+
+def write_media(folder: Path, tag: str, step: int, media: Any, config: MediaConfig) -> tuple[Path, Any]:
+    from torch.utils.tensorboard import summary
+
+    board = None
+    if isinstance(media, Text | str):
+        text = media.text if isinstance(media, Text) else media
+        suffix, content = "txt", text.encode(errors="backslashreplace")
+        # Indented, or TensorBoard would read it as Markdown.
+        board = summary.text(tag, "\n".join("    " + line for line in content.decode().splitlines()))
+    elif isinstance(media, Mesh):
+        suffix, content = "ply", encode_ply(media)
+        if len(media.vertices) <= MAX_BOARD_VERTICES:
+            colors = None if media.colors is None else _to_bytes(media.colors)[None]
+            faces = None if media.faces is None else _host(media.faces)[None]
+            board = summary.mesh(tag, _host(media.vertices).float()[None], colors, faces, None)
+    elif isinstance(media, Image | Video | Figure):
+        suffix, content = _encode_picture(tag, media, config)
+        width, height = PIL.Image.open(io.BytesIO(content)).size
+        picture = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=content)
+        board = Summary(value=[Summary.Value(tag=tag, image=picture)])
+    else:
+        raise UserError(
+            f"visualize gave a {type(media).__name__} for {tag!r}. Mark it as what it is: "
+            "accel_train.Image(pixels), Video(frames), Figure(figure), Mesh(vertices, faces) or Text(text)."
+        )
+    path = folder.joinpath(*map(file_name, tag.split("/")), f"step-{step:08d}.{suffix}")
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+    return path, board
+
+
+def _encode_picture(tag: str, media: Image | Video | Figure, config: MediaConfig) -> tuple[str, bytes]:
+    buffer = io.BytesIO()
+    if isinstance(media, Figure):
+        import matplotlib.pyplot
+
+        media.figure.savefig(buffer, format="png")
+        matplotlib.pyplot.close(media.figure)
+    elif isinstance(media, Image):
+        _picture(tag, _to_bytes(media.pixels), config.samples).save(buffer, "png")
+    else:
+        clip = _to_bytes(media.frames)
+        first, *rest = (_picture(tag, frame, config.samples) for frame in clip.unbind(1 if clip.ndim == 5 else 0))
+        first.save(buffer, "gif", save_all=True, append_images=rest, duration=round(1000 / config.fps), loop=0)
+    return "gif" if isinstance(media, Video) else "png", buffer.getvalue()
+
+
+def _host(values: Any) -> Tensor:
+    return torch.as_tensor(values).detach().cpu()
+
+
+def _to_bytes(values: Any) -> Tensor:
+    tensor = _host(values)
+    return tensor if tensor.dtype == torch.uint8 else (tensor.float().nan_to_num().clamp(0, 1) * 255).round().byte()
+
+
+def _picture(tag: str, pixels: Tensor, most: int) -> PIL.Image.Image:
+    if not 2 <= pixels.ndim <= 4 or (pixels.ndim > 2 and pixels.shape[-3] not in (1, 3, 4)) or not pixels.numel():
+        raise UserError(
+            f"The picture {tag!r} has the shape {tuple(pixels.shape)}. Give (H, W), (C, H, W) or (N, C, H, W), "
+            "with 1, 3 or 4 channels."
+        )
+    cells = pixels[(None,) * (4 - pixels.ndim)][: max(1, most)]
+    count, channels, height, width = cells.shape
+    columns = math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    cells = torch.cat([cells, cells.new_full((rows * columns - count, channels, height, width), 255)])
+    grid = cells.view(rows, columns, channels, height, width).permute(0, 3, 1, 4, 2)
+    return PIL.Image.fromarray(grid.reshape(rows * height, columns * width, channels).squeeze(2).numpy())
+
+
+def encode_ply(mesh: Mesh) -> bytes:
+    vertex_type: list[Any] = [("position", "<f4", 3), *([("color", "u1", 3)] if mesh.colors is not None else [])]
+    vertices = np.zeros(len(mesh.vertices), vertex_type)
+    vertices["position"] = _host(mesh.vertices).float().numpy()
+    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
+    header += [f"property float {axis}" for axis in "xyz"]
+    if mesh.colors is not None:
+        vertices["color"] = _to_bytes(mesh.colors).numpy()
+        header += [f"property uchar {channel}" for channel in ("red", "green", "blue")]
+    faces = np.zeros(0 if mesh.faces is None else len(mesh.faces), [("corners", "u1"), ("indices", "<i4", 3)])
+    if mesh.faces is not None:
+        faces["corners"], faces["indices"] = 3, _host(mesh.faces).numpy()
+        header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+    return "\n".join([*header, "end_header\n"]).encode() + vertices.tobytes() + faces.tobytes()

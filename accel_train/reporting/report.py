@@ -1,0 +1,136 @@
+"""One self-contained page about a run, or about several side by side."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from accel_train.conversion import flatten
+from accel_train.errors import UserError
+from accel_train.files import write_text
+from accel_train.folder import read_record
+from accel_train.reporting.charts import color_of, line_chart
+from accel_train.reporting.history import MEDIA_FILE, read_records
+from accel_train.settings import read_config_file
+
+MAX_MEDIA_BYTES = 8 * 2**20
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+STYLE = """
+:root { color-scheme: light dark; --line: #8884; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 2em auto; padding: 0 1em; }
+h1 { font-size: 1.5em; overflow-wrap: anywhere; } h2 { font-size: 1.15em; margin-top: 1.8em; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .25em 1.4em .25em 0; border-bottom: 1px solid var(--line); text-align: left; }
+td { overflow-wrap: anywhere; } summary { cursor: pointer; margin: 1em 0; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 1em; }
+.media { display: flex; flex-wrap: wrap; gap: 1em; } .media figure { max-width: 100%; }
+figure { margin: 0; } figcaption { font-size: .9em; margin-bottom: .2em; overflow-wrap: anywhere; }
+img { max-width: 100%; min-width: 128px; } pre { white-space: pre-wrap; border: 1px solid var(--line); padding: .6em; }
+svg text { font-size: 10px; fill: currentColor; opacity: .7; } .grid { stroke: var(--line); }
+polyline { fill: none; stroke-width: 1.5; stroke-linejoin: round; }
+"""
+
+
+@dataclass(frozen=True)
+class RunSummary:
+    name: str
+    curves: dict[str, list[tuple[float, float]]]
+    results: dict[str, Any]
+    settings: dict[str, Any]
+    record: dict[str, Any]
+    media: dict[str, Path]
+
+
+def read_run(folder: Path, name: str) -> RunSummary:
+    record = read_record(folder)
+    if not record or not (folder / "config.yaml").exists():
+        raise UserError(f"{folder} is not a run folder. Name the folder that --out was.")
+    curves: dict[str, list[tuple[float, float]]] = {}
+    try:
+        for row in read_records(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else ():
+            for key, value in row.items():
+                if key != "step" and isinstance(value, int | float):
+                    curves.setdefault(key, []).append((row["step"], value))
+        results = {"step": "unfinished"} | {key: curve[-1][1] for key, curve in curves.items()}
+        if (folder / "results.json").exists():
+            results = json.loads((folder / "results.json").read_bytes())
+    except (ValueError, KeyError, AttributeError) as error:
+        raise UserError(f"metrics.jsonl or results.json in {folder} is not as the run wrote it ({error}).") from None
+    files = sorted(path for path in (folder / "media").rglob("step-*") if MEDIA_FILE.fullmatch(path.name))
+    latest = {path.parent.relative_to(folder / "media").as_posix(): path for path in files}
+    return RunSummary(name, curves, results, flatten(read_config_file(folder / "config.yaml")), record, latest)
+
+
+def _cell(value: Any) -> str:
+    return escape(f"{value:.5g}" if isinstance(value, float) else "" if value is None else str(value))
+
+
+def _table(runs: Sequence[RunSummary], columns: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> str:
+    names = "".join(f'<th style="color:{color_of(i)}">{escape(run.name)}</th>' for i, run in enumerate(runs))
+    rows = [
+        f"<tr><th>{escape(key)}</th>{''.join(f'<td>{_cell(c.get(key))}</td>' for c in columns)}</tr>" for key in keys
+    ]
+    return f"<table>{f'<tr><th></th>{names}</tr>' if len(runs) > 1 else ''}{''.join(rows)}</table>"
+
+
+def _keys(columns: Sequence[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(key for column in columns for key in column))
+
+
+def _media(caption: str, path: Path) -> str:
+    body = f"<p>See {escape(str(path))}</p>"
+    if path.suffix == ".txt":
+        body = f"<pre>{escape(path.read_text(encoding='utf-8', errors='replace')[:20_000])}</pre>"
+    elif path.suffix != ".ply" and path.stat().st_size <= MAX_MEDIA_BYTES:
+        source = f"data:image/{path.suffix[1:]};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        body = f'<img alt="{escape(caption)}" src="{source}">'
+    return f"<figure><figcaption>{escape(caption)}, step {int(path.stem[5:])}</figcaption>{body}</figure>"
+
+
+def _facts(run: RunSummary) -> dict[str, Any]:
+    launches = run.record.get("launches", [])
+    notices = {f"notice {n}": f"step {x['step']}: {x['text']}" for n, x in enumerate(run.record.get("notices", []), 1)}
+    return flatten(launches[-1] if launches else {}) | {"launches": len(launches)} | notices
+
+
+def write_report(folders: Sequence[Path], target: Path) -> None:
+    names = [folder.resolve().name for folder in folders]
+    runs = [read_run(f, name if names.count(name) == 1 else str(f)) for f, name in zip(folders, names, strict=True)]
+    results, settings, facts = [r.results for r in runs], [r.settings for r in runs], [_facts(r) for r in runs]
+    scores = [
+        key for key in _keys(results) if not key.startswith(("train/", "perf/", "gradients/")) or key == "train/loss"
+    ]
+    charts = {
+        key: line_chart(key, [run.curves.get(key, []) for run in runs]) for key in _keys([r.curves for r in runs])
+    }
+    order = sorted(
+        charts, key=lambda key: (key != "train/loss", not key.startswith("val/"), not key.startswith("test/"))
+    )
+    timings = [key for key in order if key.startswith("perf/")]
+    pictures = [
+        _media(f"{run.name}: {tag}" if len(runs) > 1 else tag, run.media[tag])
+        for tag in _keys([run.media for run in runs])
+        for run in runs
+        if tag in run.media
+    ]
+    differing = [key for key in _keys(settings) if any(s.get(key) != settings[0].get(key) for s in settings)]
+    title = escape(" · ".join(run.name for run in runs))
+    sections = [
+        f"<h1>{title}</h1><h2>Results</h2>{_table(runs, results, scores)}",
+        f"<h2>Settings that differ</h2>{_table(runs, settings, differing)}" if differing else "",
+        f'<h2>Curves</h2><div class="charts">{"".join(charts[key] for key in order if key not in timings)}</div>',
+        "<details><summary>Speed and memory</summary>"
+        f'<div class="charts">{"".join(charts[key] for key in timings)}</div></details>',
+        f'<h2>Latest pictures</h2><div class="media">{"".join(pictures)}</div>' if pictures else "",
+        f"<h2>Last launch</h2>{_table(runs, facts, _keys(facts))}",
+        f"<details><summary>Every setting</summary>{_table(runs, settings, _keys(settings))}</details>",
+    ]
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+    )
+    page = f'<!doctype html><html lang="en"><head>{head}<title>{title}</title><style>{STYLE}</style></head><body>'
+    write_text(target, "\n".join([page, *sections, "</body></html>\n"]))

@@ -1,0 +1,57 @@
+"""The final figures: `results.json`, `results.csv` and the closing words."""
+
+import csv
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from accel_train.files import replacing, strict_json, write_json
+from accel_train.reporting.console import format_figures
+from accel_train.reporting.report import write_report
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    def as_text(cell: Any) -> Any:
+        is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
+        return f"'{cell}" if is_formula else cell  # or a spreadsheet would run it
+
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(as_text, header))
+        writer.writerows(map(as_text, row) for row in rows)
+
+
+def write_results(folder: Path, results: dict[str, Any], sets: Iterable[str], with_report: bool = True) -> None:
+    """`sets` are the prefixes of the evaluation sets, since a metric's own name may hold a slash too."""
+    results = strict_json(results)
+    table: dict[str, dict[str, Any]] = {name: {} for name in sets}
+    for key, value in results.items():
+        if owners := [name for name in table if key.startswith(f"{name}/")]:
+            owner = max(owners, key=len)
+            table[owner][key.removeprefix(f"{owner}/")] = value
+    metrics = list(dict.fromkeys(metric for row in table.values() for metric in row))
+    test_step = results.get("best_step", results["step"])
+    rows = [
+        [name, test_step if name.startswith("test") else results["step"], *map(row.get, metrics)]
+        for name, row in table.items()
+    ]
+    write_csv(folder / "results.csv", ["set", "step", *metrics], rows)
+    write_json(folder / "results.json", results)
+    if with_report:
+        write_report([folder], folder / "report.html")
+
+
+def closing_summary(folder: Path, results: Mapping[str, Any]) -> str:
+    scores = {name: value for name, value in results.items() if name.startswith(("val/", "test/"))}
+    places = {
+        "weights": folder / "model.safetensors",
+        "best": folder / "best.safetensors",
+        "results": folder / "results.json",
+        "report": folder / "report.html",
+        "pictures": folder / "media",
+    }
+    lines = [f"  {what:10} {path}" for what, path in places.items() if path.exists()]
+    if (folder / "tensorboard").exists():
+        lines.append(f"  {'curves':10} tensorboard --logdir {folder / 'tensorboard'}")
+    shown = format_figures(scores or {"train/loss": results.get("train/loss")})
+    return "\n".join([f"Finished at step {results['step']}: {shown}", *lines])

@@ -1,0 +1,114 @@
+"""Decide, on the main process, where a launch starts; then make the run folder match that point."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from accel_train import changes
+from accel_train.checkpoint import store
+from accel_train.checkpoint.remote import Mirror, prepare_remote
+from accel_train.checkpoint.store import Checkpoint
+from accel_train.config import Config
+from accel_train.errors import UserError
+from accel_train.files import scratch_folder, write_text
+from accel_train.folder import RESULTS, add_notice, is_finished, read_record, set_aside, start_over, update_record
+from accel_train.settings import to_yaml
+
+
+@dataclass(frozen=True)
+class Origin:
+    checkpoint: Checkpoint | None = None
+    identity: dict[str, Any] | None = None
+    """Of the run so far; None for a new one."""
+    is_finished: bool = False
+    is_named: bool = False
+    """By --resume, and for the first time: after a kill, the same command must not go back again."""
+
+
+def find_origin(config: Config, folder: Path) -> Origin:
+    if config.fresh:
+        return Origin()
+    record = read_record(folder)
+    if record.get("phases") or record.get("is_evaluation"):
+        held = "a run in phases, and this launch has none" if record.get("phases") else "an evaluation"
+        raise UserError(f"{folder} holds {held}. Add --fresh to set it aside, or choose another --out.")
+    if config.resume and record.get("resumed_from") != str(config.resume.resolve()):
+        checkpoint = store.open_checkpoint(config.resume)
+        if store.list_checkpoints(folder / "checkpoints") and record.get("run_id") != checkpoint.manifest["run_id"]:
+            raise UserError(f"--out {folder} holds another run than --resume {config.resume}. Choose a new --out.")
+        return Origin(checkpoint, checkpoint.manifest["identity"], is_named=True)
+    if is_finished(folder):
+        return Origin(None, record["identity"], is_finished=True)
+    newest = latest_checkpoint(config, folder)
+    return Origin(newest, newest.manifest["identity"]) if newest else Origin()
+
+
+def latest_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
+    prepare_remote(config, folder / "checkpoints")
+    checkpoint = store.newest_whole(folder / "checkpoints")
+    record = read_record(folder)
+    if checkpoint is None and (record.get("has_had_checkpoint") or record.get("finished")):
+        raise UserError(
+            f"{folder} holds a run, but no checkpoint to go on from. Put one back into checkpoints/, start a new "
+            "run from its weights with --init-from, or add --fresh to set it aside and start over."
+        )
+    return checkpoint
+
+
+def begin(config: Config, folder: Path, origin: Origin, identity: dict[str, Any]) -> tuple[Origin, str]:
+    """The first change to the folder, after everything about the launch was accepted. Gives the run's id too."""
+    notices = changes.review(origin.identity, identity, folder, config.accept_changes) if origin.identity else []
+    if origin.identity and origin.is_finished:
+        if not changes.has_other_length(origin.identity, identity):
+            Mirror(config, folder / "checkpoints", read_record(folder)["first_step"]).close(is_in_a_hurry=False)
+            return origin, read_record(folder)["run_id"]
+        origin = Origin(latest_checkpoint(config, folder), origin.identity)
+    if config.fresh:
+        prepare_remote(config, folder / "checkpoints", set_aside_after=0)
+        start_over(folder)
+
+    known_id = config._phase.run_id if config._phase else origin.checkpoint and origin.checkpoint.manifest["run_id"]
+    is_new_branch = origin.is_named and not read_record(folder)
+    record = update_record(folder, finished=False, **({"run_id": known_id} if known_id and not is_new_branch else {}))
+    if origin.is_named and origin.checkpoint:
+        origin = Origin(_go_back(config, folder, origin.checkpoint), origin.identity)
+    if config._phase:
+        update_record(config._phase.top, finished=False)
+    store.remove_partials(folder)
+    store.remove_partials(folder / "checkpoints")
+    for name in RESULTS:
+        (folder / name).unlink(missing_ok=True)
+        if config._phase:
+            (config._phase.top / name).unlink(missing_ok=True)
+    write_text(folder / "config.yaml", to_yaml(identity["settings"]))
+    for notice in notices:
+        add_notice(folder, origin.checkpoint.info.step if origin.checkpoint else 0, notice)
+    return origin, record["run_id"]
+
+
+def _go_back(config: Config, folder: Path, named: Checkpoint) -> Checkpoint:
+    """Make the named checkpoint this folder's newest. What came after it is set aside."""
+    assert config.resume
+    checkpoints, step, best = folder / "checkpoints", named.info.step, named.manifest["state"]["best_step"]
+    prepare_remote(config, checkpoints, set_aside_after=step)
+    for source in (named.path.with_name(store.checkpoint_name(best or step)), named.path):
+        target = checkpoints / store.checkpoint_name(step if source is named.path else best or step)
+        if source.exists() and not target.exists():
+            with scratch_folder(target) as partial:
+                shutil.copytree(source, partial, dirs_exist_ok=True)
+                partial.rename(target)
+    later = [
+        f"checkpoints/{path.name}" for path in store.list_checkpoints(checkpoints) if store.step_of(path.name) > step
+    ]
+    outcome = [
+        *RESULTS,
+        "model.safetensors",
+        "best.safetensors",
+        "metrics.jsonl",
+        *read_record(folder).get("exports", []),
+    ]
+    kept = set_aside(folder, [*reversed(later), *outcome], f"after-step-{step}")
+    update_record(folder, resumed_from=str(config.resume.resolve()), has_had_checkpoint=True)
+    add_notice(folder, step, f"going on from {config.resume}." + (f" What came after it is in {kept}." if kept else ""))
+    return Checkpoint(checkpoints / store.checkpoint_name(step), named.manifest)

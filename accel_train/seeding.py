@@ -1,0 +1,22 @@
+"""Keyed random numbers: what is drawn depends on where the run stands, never on what was drawn before."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_key(*parts: int | str | None) -> int:
+    """63 well-mixed bits. Stored runs depend on this function: it must never change."""
+    digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def seed_generators(key: int, device: torch.device | None = None) -> None:
+    """Seed Python, NumPy, torch's CPU generator and that of `device`."""
+    random.seed(key)
+    np.random.seed(key % 2**32)
+    torch.default_generator.manual_seed(key)  # torch.manual_seed visits every backend, and takes 100 times as long
+    if device is not None and device.type != "cpu":
+        torch.get_device_module(device).manual_seed(key)

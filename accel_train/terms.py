@@ -1,0 +1,50 @@
+"""Catch a misspelt name of a loss term."""
+
+import logging
+
+from accel_train.config import Config
+from accel_train.context import Run
+from accel_train.errors import UserError, no_match
+from accel_train.settings import overlay
+
+log = logging.getLogger(__name__)
+
+STEPS_TO_SEE_TERMS = 20
+
+
+class TermNames:
+    """A weight for a term that never comes is an error. Terms may alternate, so the verdict waits some steps."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.seen: set[str] = set()
+        self.counted: set[str] = set()
+        self._are_checked = run.state.step > 0
+        defaults = overlay(Config(), run.task.default_settings())
+        self._from_task = {*defaults.loss_weights, *defaults.loss_schedules}
+        for phase in defaults.phases.values():
+            self._from_task |= {*phase.get("loss_weights", ()), *phase.get("loss_schedules", ())}
+
+    def are_in_doubt(self) -> bool:
+        """Collective. No checkpoint is written meanwhile, so that the mended command starts cleanly."""
+        return not self._are_checked and bool(self._unknown())
+
+    def _unknown(self) -> list[UserError]:
+        config = self._run.config
+        known = self._from_task.union(*self._run.peers.gather(self.seen))
+        named = {"--loss-weights": list(config.loss_weights), "--loss-schedules": list(config.loss_schedules)}
+        unknown = [(flag, term) for flag, terms in named.items() for term in terms if term not in known]
+        return [no_match(f"{flag}: the term", term, sorted(known)) for flag, term in unknown]
+
+    def check(self) -> None:
+        """Collective, after each step."""
+        run = self._run
+        if self._are_checked or (run.state.step < STEPS_TO_SEE_TERMS and not run.is_trained):
+            return
+        self._are_checked = True
+        for error in self._unknown():
+            if not run.config.dry_run:
+                raise error
+            log.warning(f"{error} That is fine only if the term comes in a later step.")
+        for term in sorted(self.counted - self.seen):
+            log.warning(f"{no_match('counts: the term', term, sorted(self.seen))} So far it weighs nothing.")
