@@ -1,0 +1,3 @@
+from accel_train.recipes.radiance.task import Radiance
+
+__all__ = ["Radiance"]

@@ -1,0 +1,1 @@
+"""Posed images, and the geometry that recipes which learn from them share."""

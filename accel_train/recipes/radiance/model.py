@@ -1,0 +1,104 @@
+"""The field: density and features on a sparse grid, and a small network that shades each ray once."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from accel_train.recipes.radiance.grid import SparseGrid
+from accel_train.recipes.radiance.marching import Paths, Samples, march, step_length
+from accel_train.recipes.scenes import volume
+from accel_train.recipes.scenes.bounds import Bounds
+from accel_train.recipes.scenes.cameras import Camera
+from accel_train.recipes.scenes.interpolation import blend, corner_weights
+from accel_train.recipes.scenes.orbit import Orbit
+
+FIRST_DENSITY = 0.3  # per half of the grid's width: a thin fog
+MAX_OPTICAL_DEPTH = 6.0  # behind this, less than 0.3% of the light is left
+LEAST_COLORED_WEIGHT = 2e-3
+CHUNK_RAYS = 8192
+
+
+@dataclass(frozen=True)
+class Rendering:
+    rgb: Tensor  # (..., 3), on the background
+    opacity: Tensor  # (...)
+    depth: Tensor  # (...), along the ray, in the scene's units
+    distortion: Tensor  # (), the mean over rays
+
+
+class RadianceField(nn.Module):
+    def __init__(self, bounds: Bounds, orbit: Orbit, first_resolution: int, channels: int) -> None:
+        super().__init__()
+        self.bounds, self.orbit = bounds, orbit
+        ticks = (torch.arange(first_resolution) + 0.5) * 2 / first_resolution - 1
+        radii = torch.cartesian_prod(ticks, ticks, ticks).norm(dim=1).view((first_resolution,) * 3)
+        reach = math.inf if bounds.is_bounded else 1 + 2 / first_resolution  # contracted space is a ball
+        self.grid = SparseGrid(radii < reach, math.log(FIRST_DENSITY), channels)
+        last = nn.Linear(64, 3)
+        nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
+        self.shader = nn.Sequential(nn.Linear(channels + 3, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), last)
+
+    def forward(self, origins: Tensor, directions: Tensor, background: Tensor) -> Rendering:
+        count, grid = len(origins), self.grid
+        with torch.autocast(origins.device.type, enabled=False):  # positions need all of float32
+            paths, samples, rows, corners = self._visible_samples(origins, directions)
+            weights = volume.sample_weights(self._optical_depths(rows, corners), samples.rays, count)
+            opacity = volume.sum_by_ray(weights, samples.rays, count)
+            distances = paths.distances(samples.rays, samples.marks[:, None])[:, 0] * self.bounds.radius
+            depth = volume.sum_by_ray(weights.detach() * distances, samples.rays, count) / opacity.detach().clamp(
+                min=1e-6
+            )
+            spread = (
+                volume.distortion(weights, samples.marks, samples.rays, count) / count
+                if self.training
+                else depth.new_zeros(())
+            )
+
+            # Features cost most, so faint samples go without: a ray's look is the mean of its stronger ones.
+            strong = (weights > LEAST_COLORED_WEIGHT).nonzero()[:, 0]
+            rays, shares = samples.rays.index_select(0, strong), weights.index_select(0, strong)[:, None]
+            features = blend(grid.features, rows.index_select(0, strong), corners.index_select(0, strong))
+            features = volume.sum_by_ray(features * shares, rays, count) / (
+                volume.sum_by_ray(shares, rays, count) + 1e-4
+            )
+        color = torch.sigmoid(features[:, :3] + self.shader(torch.cat([features, directions], dim=1)))
+        return Rendering(background + opacity[:, None] * (color - background), opacity, depth, spread)
+
+    def _optical_depths(self, rows: Tensor, corners: Tensor) -> Tensor:
+        # The exponential comes after the interpolation, so that an edge can be sharper than a cell.
+        log_depths = blend(self.grid.log_density, rows, corners)[:, 0] + math.log(step_length(self.grid))
+        return log_depths.clamp(max=3).exp()
+
+    @torch.no_grad()
+    def _visible_samples(self, origins: Tensor, directions: Tensor) -> tuple[Paths, Samples, Tensor, Tensor]:
+        """The samples that light still reaches, with the table rows and weights of their cells' corners."""
+        paths = Paths(
+            (origins - origins.new_tensor(self.bounds.center)) / self.bounds.radius, directions, self.bounds.is_bounded
+        )
+        samples = march(self.grid, paths, jitter=self.training)
+        rows, corners = self.grid.lookup.corner_rows.index_select(0, samples.cells), corner_weights(samples.fractions)
+        depths = self._optical_depths(rows, corners)
+        is_lit = volume.sum_before(depths, samples.rays, len(origins)) < MAX_OPTICAL_DEPTH
+        lit = (is_lit & (depths > 1e-4)).nonzero()[:, 0]
+        return paths, samples.select(lit), rows.index_select(0, lit), corners.index_select(0, lit)
+
+    @torch.no_grad()
+    def raise_importance(self, importance: Tensor, origins: Tensor, directions: Tensor) -> None:
+        """Raise each cell's entry to the largest weight that it has on any of these rays."""
+        _, samples, rows, corners = self._visible_samples(origins, directions)
+        weights = volume.sample_weights(self._optical_depths(rows, corners), samples.rays, len(origins))
+        importance.scatter_reduce_(0, samples.cells.long(), weights, "amax")
+
+    @torch.no_grad()
+    def render(self, camera: Camera, background: tuple[float, float, float] = (1.0, 1.0, 1.0)) -> Rendering:
+        """A whole image: (H, W, ...)."""
+        origins, directions = (values.to(self.grid.cells.device) for values in camera.rays())
+        chunks = zip(origins.split(CHUNK_RAYS), directions.split(CHUNK_RAYS), strict=True)
+        parts = [self(*chunk, origins.new_tensor(background)) for chunk in chunks]
+        rgb, opacity, depth = (
+            torch.cat([getattr(part, name) for part in parts]).unflatten(0, (camera.height, camera.width))
+            for name in ("rgb", "opacity", "depth")
+        )
+        return Rendering(rgb, opacity, depth, parts[0].distortion)

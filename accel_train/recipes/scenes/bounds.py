@@ -1,0 +1,79 @@
+"""Where a scene lies, found from its cameras and, where they have them, its images' outlines."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accel_train import UserError
+from accel_train.recipes.scenes.cameras import Camera
+from accel_train.recipes.scenes.views import View
+
+CARVING_CELLS = 48
+MOST_CARVING_VIEWS = 64
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """A cube. Unless the scene `is_bounded`, it only holds the subject, and the rest of the world lies around it."""
+
+    center: Sequence[float]
+    radius: float
+    is_bounded: bool
+
+
+def find_bounds(views: Sequence[View]) -> Bounds:
+    center, radius = _looked_at([view.camera for view in views])
+    # Cut-out images show all there is. A few transparent pixels are only the rim that undistortion leaves.
+    transparent = sum(float((view.rgba[..., 3] == 0).float().mean()) for view in views) / len(views)
+    if transparent > 0.1 and (hull := _carve(views, center, 2 * radius)) is not None:
+        finer = _carve(views, *hull)
+        center, radius = finer or hull
+        return Bounds(center.tolist(), radius, is_bounded=True)
+    return Bounds(center.tolist(), radius, is_bounded=False)
+
+
+def _looked_at(cameras: Sequence[Camera]) -> tuple[Tensor, float]:
+    """The point nearest to all optical axes, and half the width of what a camera sees there."""
+    positions = torch.stack([camera.position for camera in cameras]).double()
+    axes = torch.stack([camera.T_world_camera[:3, 2] for camera in cameras]).double()
+    spread = float((positions - positions.mean(0)).norm(dim=1).max())
+    if spread <= 1e-6 * float(positions.abs().max()):
+        raise UserError("All cameras of the scene stand in one place, so nothing tells depth. Check its poses.")
+    across = torch.eye(3) - axes[:, :, None] * axes[:, None]
+    # Axes that never meet (all face one way) leave the depth open: a weak pull settles it some baselines ahead.
+    pull, ahead = 1e-3, positions.mean(0) + 4 * spread * axes.mean(0)
+    center = torch.linalg.solve(
+        across.mean(0) + pull * torch.eye(3), (across @ positions[..., None]).mean(0)[:, 0] + pull * ahead
+    )
+    depth = float(((center - positions) * axes).sum(1).median())
+    if depth < 0.1 * spread:  # they look outwards, as in a room
+        return positions.mean(0).float(), 2 * spread
+    half_width = torch.tensor([math.sqrt(c.width * c.height / (c.fx * c.fy)) / 2 for c in cameras]).median()
+    return center.float(), depth * min(1.0, float(half_width))
+
+
+def _carve(views: Sequence[View], center: Tensor, radius: float) -> tuple[Tensor, float] | None:
+    """The cube around the points that most views see and none sees through."""
+    ticks, cell = torch.linspace(-radius, radius, CARVING_CELLS), 2 * radius / (CARVING_CELLS - 1)
+    points = torch.cartesian_prod(ticks, ticks, ticks) + center
+    chosen, sightings = views[:: math.ceil(len(views) / MOST_CARVING_VIEWS)], torch.zeros(len(points))
+    for view in chosen:
+        # Outlines are widened by a cell, or a thin part could slip between the points.
+        block = max(
+            1, math.ceil(cell * view.camera.fx / max(radius, float((view.camera.position - center).norm())) / 2)
+        )
+        solid = F.max_pool2d(view.rgba[None, ..., 3].float(), block, ceil_mode=True)
+        solid = F.max_pool2d(solid, 5, stride=1, padding=2)[0] > 0
+        pixels, is_seen = view.camera.project(points)
+        columns, rows = (pixels * is_seen[:, None]).nan_to_num().long().div(block, rounding_mode="floor").unbind(1)
+        survives = solid[rows, columns] | ~is_seen
+        points, sightings = points[survives], (sightings + is_seen)[survives]
+    points = points[sightings >= len(chosen) / 2]
+    if not len(points):
+        return None
+    low, high = points.amin(0), points.amax(0)
+    return (low + high) / 2, float((high - low).max() + cell) / 2

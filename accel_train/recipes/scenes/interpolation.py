@@ -1,0 +1,39 @@
+"""Trilinear interpolation in a table of feature rows, with a gradient that is the same on every call."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CORNERS = torch.cartesian_prod(*[torch.tensor([0, 1])] * 3)  # (8, 3), z fastest
+
+
+def corner_weights(fractions: Tensor) -> Tensor:
+    """(N, 8) in the order of `CORNERS`, from positions (N, 3) within a cell."""
+    x, y, z = fractions.T.contiguous()  # axis by axis, so that each product runs along memory
+    x, y, z = (torch.stack([1 - axis, axis]) for axis in (x, y, z))
+    return ((x[:, None] * y).view(4, 1, len(fractions)) * z).view(8, len(fractions)).T.contiguous()
+
+
+class _Blend(torch.autograd.Function):
+    """`embedding_bag`, whose own backward pass sorts all indices and takes three times as long on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weights)
+        ctx.table_shape = table.shape
+        return F.embedding_bag(rows, table.detach(), per_sample_weights=weights, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (rows, weights), (length, channels) = ctx.saved_tensors, ctx.table_shape
+        parts = (weights[:, :, None] * gradient[:, None]).reshape(-1, channels).squeeze(1)
+        total = gradient.new_zeros(length, channels)
+        total.squeeze(1).index_add_(0, rows.reshape(-1).long(), parts)
+        return total, None, None
+
+
+def blend(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
+    """(N, C): the `rows` (N, K) of `table` (V, C), summed with `weights` (N, K). Only the table gets a gradient."""
+    return _Blend.apply(table, rows, weights)

@@ -1,0 +1,70 @@
+"""From a folder of posed images to the views of each split."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import torch
+
+from accel_train import UserError
+from accel_train.recipes.scenes.images import read_rgba
+from accel_train.recipes.scenes.transforms import Frame, read_transforms
+from accel_train.recipes.scenes.views import Scene, View
+
+log = logging.getLogger(__name__)
+
+SPLITS = ("train", "val", "test")
+
+
+def load_scene(path: Path, downscale: float, val_views: int) -> Scene:
+    if downscale < 1 or val_views < 0:
+        raise UserError(
+            f"--task.downscale must be 1 or more and --task.val-views 0 or more, not {downscale:g} and {val_views}."
+        )
+    frames = _find_frames(path.expanduser())
+    if not frames["val"]:
+        frames["train"], frames["val"] = _hold_out(frames["train"], val_views)
+    if len(frames["train"]) < 2:
+        raise UserError(f"{path} has {len(frames['train'])} training image, and a scene needs at least two. Add more.")
+
+    def size_of(frame: Frame) -> tuple[int, int]:
+        return max(1, round(frame.file.size[0] / downscale)), max(1, round(frame.file.size[1] / downscale))
+
+    needed = sum(4 * width * height for split in frames.values() for width, height in map(size_of, split))
+    if needed > psutil.virtual_memory().total / 4:
+        raise UserError(
+            f"The images of {path} take {needed / 1e9:.1f} GB, over a quarter of this machine's memory. Shrink them with --task.downscale {2 * downscale:g}."
+        )
+
+    def read(frame: Frame) -> View:
+        return View(frame.camera.resized(*size_of(frame)), read_rgba(frame.file, size_of(frame)))
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        scene = Scene(*(list(pool.map(read, frames[split])) for split in SPLITS))
+    log.info(f"{path}: {len(scene.train)} training, {len(scene.val)} validation and {len(scene.test)} test views.")
+    return scene
+
+
+def _find_frames(path: Path) -> dict[str, list[Frame]]:
+    if not path.exists():
+        raise UserError(
+            f"--task.data {path} does not exist. Give the folder that holds transforms.json or transforms_train.json."
+        )
+    if path.is_file():
+        return read_transforms(path)
+    if (path / "transforms_train.json").is_file():
+        files = {split: path / f"transforms_{split}.json" for split in SPLITS}
+        return {split: read_transforms(file)["train"] if file.is_file() else [] for split, file in files.items()}
+    if (path / "transforms.json").is_file():
+        return read_transforms(path / "transforms.json")
+    inner = next(path.glob("*/transforms*.json"), None)
+    hint = f"Did you mean {inner.parent}?" if inner else "Give the folder that holds one."
+    raise UserError(f"--task.data {path} holds neither transforms.json nor transforms_train.json. {hint}")
+
+
+def _hold_out(frames: list[Frame], wanted: int) -> tuple[list[Frame], list[Frame]]:
+    """Evenly spread, and at most one in eight."""
+    count = min(wanted, max(len(frames) // 8, len(frames) > 2))
+    chosen = {int((number + 0.5) * len(frames) / count) for number in range(count)}
+    return [f for i, f in enumerate(frames) if i not in chosen], [f for i, f in enumerate(frames) if i in chosen]
