@@ -26,7 +26,7 @@ def find_task(reference: str) -> type[Task]:
     if not file.endswith(".py"):
         error = no_match("The recipe", reference, RECIPES)
         raise UserError(f"{error} Name a task of your own as path/to/file.py:Class.")
-    module = _import_file(Path(file))
+    module = import_file(Path(file))
     tasks = {k: v for k, v in vars(module).items() if isinstance(v, type) and issubclass(v, Task) and v is not Task}
     own = [task for task in tasks.values() if task.__module__ == module.__name__]
     if not name and len(own) == 1:
@@ -39,7 +39,7 @@ def find_task(reference: str) -> type[Task]:
     raise UserError(f"{file} {problem}. Its tasks: {', '.join(tasks)}. Name one like {file}:{next(iter(tasks))}.")
 
 
-def _import_file(path: Path) -> ModuleType:
+def import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UserError(f"The task file {path} does not exist. Check the path; it is relative to {Path.cwd()}.")
     path = path.resolve()

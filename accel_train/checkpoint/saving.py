@@ -62,7 +62,8 @@ class Checkpoints:
         else:
             scaler = accelerator.scaler
             accelerator.scaler = scaler if "scaler.pt" in checkpoint.manifest["files"] else None
-            with accelerator.register_load_state_pre_hook(lambda models, folder: models.clear()):
+            without_models = accelerator.register_load_state_pre_hook(lambda models, folder: models.clear())
+            with without_models, store.refusing_code(checkpoint.path):
                 accelerator.load_state(str(checkpoint.path), load_kwargs={"weights_only": True})
             accelerator.scaler, accelerator.step = scaler, 0
         self._ema.load(checkpoint.weights("ema"))

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import pickle
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,8 +43,17 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: step_of(path.name))
 
 
+@contextmanager
+def refusing_code(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds pickled objects, and loading them could run code. No run writes such.") from None
+
+
 def load_safely(path: Path) -> Any:
-    return load(path, map_location="cpu", weights_only=True, mmap=True)
+    with refusing_code(path):
+        return load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 @dataclass(frozen=True)

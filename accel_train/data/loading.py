@@ -78,7 +78,7 @@ class TrainLoader:
         draws = list(self.sampler.draws(self.split.first_position(step, number), self.split.micro_batch_size))
         pieces: list[Any] = []
         for draw in draws:
-            self._set_epoch(draw)
+            self.set_epoch(draw)
             # Each `__getitems__` starts from the same key, so that those which draw the batch's shape agree on it.
             is_shared = not pieces or not isinstance(pieces[-1], list)
             seed_generators(derive_key(self.key, "load", step, number, 0 if is_shared else len(pieces)))
@@ -88,7 +88,7 @@ class TrainLoader:
             pieces.append(piece)
         return MicroBatch(number, make_batch(self.task, pieces), [(draw.source.name, draw.indices) for draw in draws])
 
-    def _set_epoch(self, draw: Draw) -> None:
+    def set_epoch(self, draw: Draw) -> None:
         dataset, epoch = draw.source.dataset, draw.epoch - draw.epoch % self.config.data.redraw_every
         if hasattr(dataset, "set_epoch") and self.epochs_set.get(id(dataset)) != epoch:
             seed_generators(derive_key(self.key, "epoch", epoch))

@@ -1,0 +1,53 @@
+"""`accel-train check TASK [flags]`: short real runs and probes of a task, each in a fresh process."""
+
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from accel_train.commands.check import probes, runs
+from accel_train.commands.check.findings import Finding
+from accel_train.commands.check.trials import Trials
+from accel_train.flags import parse_command
+from accel_train.lookup import task_name
+
+USAGE = """usage: accel-train check [RECIPE | file.py:Class] [flags]
+
+Tries a task, task.py by default, for the faults that make runs quietly wrong. The flags are those of training.
+It takes a few steps at a small batch size and keeps nothing. The exit status is 1 if it finds a fault."""
+
+
+def check(arguments: list[str]) -> Iterator[Finding]:
+    with tempfile.TemporaryDirectory(prefix="accel-train-check-") as folder:
+        trials = Trials(arguments, Path(folder))
+        whole, stopped = trials.together((runs.uninterrupted, "whole"), (runs.first_half, "resumed"))
+        if isinstance(whole, Finding):  # the task does not run at all
+            yield whole
+            return
+        resumed, probed = trials.together((runs.second_half, "resumed"), (probes.probe, "probe"))
+        pair = trials.on_two_processes(runs.second_half, "pair")
+        outcomes: list[Any] = [stopped, resumed]
+        yield next((o for o in outcomes if isinstance(o, Finding)), None) or runs.judge_resume(whole, resumed)
+        yield pair if isinstance(pair, Finding) else runs.judge_process_count(whole, pair)
+        yield from [probed] if isinstance(probed, Finding) else probed
+        yield from whole.findings
+
+
+def main(arguments: list[str]) -> None:
+    if {"-h", "--help"} & set(arguments):
+        print(USAGE)
+        return
+    task, _ = parse_command(arguments, "task.py")
+    print(f"Checking {task_name(type(task))}...", flush=True)
+    verdicts = []
+    for finding in check(arguments):
+        verdicts.append(finding.verdict)
+        print(f"{finding.verdict:7} {finding.topic}: {finding.text}")
+        if finding.fix:
+            print(textwrap.indent(f"Fix: {finding.fix}", " " * 8))
+    faults, unknown = verdicts.count("FAULT"), verdicts.count("unknown")
+    print(f"{faults or 'No'} fault{'s' * (faults != 1)} found.{f' {unknown} could not be checked.' * bool(unknown)}")
+    if faults:
+        sys.exit(1)

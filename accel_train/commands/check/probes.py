@@ -1,0 +1,127 @@
+"""Checks that call the task directly: its gradients and its evaluation."""
+
+import math
+import time
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from accel_train.commands.check.findings import Finding
+from accel_train.commands.check.overlap import judge_overlap
+from accel_train.commands.check.splitting import judge_micro_batch_size
+from accel_train.commands.check.trials import Subject
+from accel_train.context import Run
+from accel_train.data.batches import cloned, to_device
+from accel_train.errors import shortlist
+from accel_train.evaluation import inference
+from accel_train.metrics import batches_of, measure
+from accel_train.model import ModelChanges, build_model
+from accel_train.objective import Objective, weigh_terms
+from accel_train.optim import Optimizers
+from accel_train.patterns import named_parameters
+from accel_train.startup import open_run
+from accel_train.task import Progress
+
+REPEATS, LEAST_REPEATS = 30, 6
+SECONDS_PER_PROBE = 4.0
+
+
+def probe(subject: Subject) -> list[Finding]:
+    with open_run(subject.task, subject.config) as run:
+        overlap = judge_overlap(run)
+        model = build_model(run)
+        learner = Learner(run, model)
+        falling = judge_repeated_batch(learner)
+        # After those steps, so that no layer that starts at zero hides a fault. Not if they went astray, though.
+        model = model if falling.verdict == "ok" else build_model(run)
+        splitting, evaluation = judge_micro_batch_size(run, model, learner.progress), judge_evaluation(run, model)
+        return [splitting, judge_gradients(Learner(run, model), subject.real_steps), falling, evaluation, overlap]
+
+
+class Learner:
+    def __init__(self, run: Run, model: nn.Module) -> None:
+        self.run, self.model, self.progress = run, model, Progress(0, 0.0, 0, run.phase)
+        self.changes = ModelChanges(run, model)
+        self.changes.before_step(self.progress)
+        self.objective, self.optimizers = Objective(run, model), Optimizers(run, model)
+        self.batches = run.cleanup.enter_context(closing(run.loader.steps(0, run.accelerator.device)))
+
+    def backward(self, micro_batches: list[Any], progress: Progress) -> float:
+        run, total = self.run, 0.0
+        self.optimizers.zero_grad()
+        for micro, weighing in zip(micro_batches, weigh_terms(run, micro_batches, progress), strict=True):
+            run.seed("use", micro.number)
+            batch = run.task.augment_batch(to_device(cloned(micro.batch), run.accelerator.device), progress)
+            loss = self.objective(batch, progress, weighing)[0] / len(micro_batches)
+            loss.backward()
+            total += loss.item()
+        return total
+
+    def step(self, warmth: float) -> None:
+        nn.utils.clip_grad_norm_(self.optimizers.parameters, self.run.config.optim.clip or math.inf)
+        self.optimizers.clip_modules()
+        peaks = [group["lr"] for group in self.optimizers.param_groups]
+        for group in self.optimizers.param_groups:
+            group["lr"] = group["lr"] * warmth
+        self.optimizers.step()
+        for group, peak in zip(self.optimizers.param_groups, peaks, strict=True):
+            group["lr"] = peak
+
+
+def judge_repeated_batch(learner: Learner) -> Finding:
+    micro_batches, losses, began = next(learner.batches), [], time.monotonic()
+    while len(losses) < REPEATS and (len(losses) < LEAST_REPEATS or time.monotonic() - began < SECONDS_PER_PROBE):
+        losses.append(learner.backward(micro_batches, learner.progress))
+        learner.step(min(1.0, len(losses) / 10) if learner.run.config.optim.warmup else 1.0)
+    last = min(losses[-len(losses) // 3 :])
+    course = f"from {losses[0]:.4g} to {last:.4g} in {len(losses)} steps"
+    if last < losses[0] - 1e-5 * abs(losses[0]):
+        return Finding("ok", "learning", f"the loss falls on one repeated batch, {course}.")
+    fix = "Lower --optim.lr if it rose. If it stood still, raise it, and look for a .detach() or a no_grad on its way."
+    fix = (
+        fix if math.isfinite(losses[0]) else "Look for a division by 0 or a logarithm of 0; give masked means `counts`."
+    )
+    return Finding("FAULT", "learning", f"the loss does not fall on one repeated batch: it goes {course}.", fix)
+
+
+def judge_gradients(learner: Learner, real_steps: int) -> Finding:
+    """At steps from all over the real run, since terms may alternate and layers may join late."""
+    trainable, reached = set(), set()
+    for step in sorted({*range(6), real_steps // 2, real_steps // 2 + 1, max(0, real_steps - 2), real_steps - 1}):
+        progress = Progress(step, min(1.0, step / real_steps), 0, learner.run.phase)
+        if learner.changes.before_step(progress):
+            learner.optimizers.follow_model()
+        learner.backward(next(learner.batches), progress)
+        for name, parameter in named_parameters(learner.model).items():
+            trainable |= {name} if parameter.requires_grad else set()
+            reached |= {name} if parameter.grad is not None and parameter.grad.any() else set()
+        learner.step(0.1)
+    if idle := sorted(trainable - reached):
+        fix = "Use them in a loss term, with no .detach(), rounding or no_grad on the way; or --freeze them."
+        return Finding("FAULT", "gradients", f"these trainable parameters get no gradient: {shortlist(idle)}.", fix)
+    return Finding("ok", "gradients", f"all {len(trainable)} trainable parameters get a gradient.")
+
+
+def judge_evaluation(run: Run, model: nn.Module) -> Finding:
+    sets = run.data.val | run.data.test
+    if not sets:
+        return Finding("unknown", "evaluation", "the task has no validation set.")
+    rounds: list[dict[str, float]] = [{}, {}]
+    for figures in rounds:
+        with inference(run, model):
+            for name, dataset in sets.items():
+                measured = measure(run, model, batches_of(run, name, dataset, run.config.eval.samples), run.progress)
+                figures |= measured.figures if measured else {}
+    first, second = rounds
+    if changed := [
+        f"{k} {v:.6g} and {second[k]:.6g}"
+        for k, v in first.items()
+        if not np.isclose(v, second[k], rtol=1e-7, atol=0, equal_nan=True)
+    ]:
+        fix = "Use no private generator in the validation set, losses or metrics, and change no state while evaluating."
+        return Finding(
+            "FAULT", "evaluation", f"two evaluations of the same weights differ: {shortlist(changed, 3)}.", fix
+        )
+    return Finding("ok", "evaluation", "two evaluations give the same figures.")

@@ -1,0 +1,137 @@
+"""Run functions on a task in fresh processes, which share nothing that a restart would lose."""
+
+import dataclasses
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel_train.commands.check.findings import Finding
+from accel_train.config import Config
+from accel_train.errors import UserError
+from accel_train.flags import parse_command
+from accel_train.phases import plan_phases
+from accel_train.settings import ONE_OFF, overlay
+from accel_train.startup import DRY_RUN_PREFIX
+from accel_train.task import Task
+
+STEPS, BATCH_SIZE = 6, 16
+SECONDS_PER_TRIAL = 180.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    task: Task
+    config: Config
+    """Shortened."""
+    real_steps: int
+
+
+Trial = Callable[[Subject], Any]
+
+
+def _subject(arguments: list[str], folder: Path) -> Subject:
+    task, config = parse_command(arguments, "task.py")
+    if config.phases:
+        first = plan_phases(task, config)[0]
+        task, config = first.task, first.config
+    batch_size = min(BATCH_SIZE, -(-config.batch_size // 4) * 4)
+    short = {"out": folder, "steps": STEPS, "batch_size": batch_size, "micro_batch_size": batch_size // 2}
+    short |= {"workers": 0, "precision": "no", "compile": False, "profile": False, "ema_decay": None, **ONE_OFF}
+    short |= {"deterministic": torch.cuda.is_available(), "cuda": {"cudnn_benchmark": False, "tf32": False}}
+    short |= {"optim": {"warmup": min(config.optim.warmup, 2)}, "media": {"samples": 0}, "track": {"to": ()}}
+    short |= {"log": {"every": 1, "gradients_every": None, "gradients_at": None}}
+    samples = min(batch_size, 2 * (config.eval.batch_size or batch_size))
+    short["eval"] = {
+        "every": 10**9,
+        "samples": samples,
+        "at_start": False,
+        "test_every": None,
+        "best": None,
+        "patience": None,
+    }
+    short["checkpoint"] = {"every": 10**9, "never": False, "remote": None}
+    short["distributed"] = {"shard": False, "backend": "gloo" if "WORLD_SIZE" in os.environ else None}
+    # Six steps cannot tell a misspelt term from a late one: as in a dry run, that is only a warning.
+    return Subject(task, dataclasses.replace(overlay(config, short), dry_run=True), config.steps or 1000)
+
+
+def _in_child(
+    trial: Trial, arguments: list[str], folder: Path, cwd: str, env: dict[str, str], pipe: Connection
+) -> None:
+    os.chdir(cwd)
+    os.environ.update(env)
+    with open(os.devnull, "w") as silence:
+        os.dup2(silence.fileno(), 1), os.dup2(silence.fileno(), 2)
+    torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
+    try:
+        outcome = trial(_subject(arguments, folder))
+    except UserError as error:
+        outcome = Finding("FAULT", "running", f"the task is refused. {error}")
+    except Exception:
+        where = " on two processes" * ("WORLD_SIZE" in env)
+        outcome = Finding("FAULT", "running", f"the task raises{where}:\n{traceback.format_exc()}")
+    pipe.send(outcome)
+    os._exit(0)
+
+
+class Trials:
+    def __init__(self, arguments: list[str], folder: Path) -> None:
+        self._arguments, self._folder = arguments, folder
+        # Forked from a server that has done the imports and nothing else: fresh, and without seconds of start-up.
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["accel_train.commands.check", "accel_train.loop", "torch._dynamo"])
+        self._env = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // 2))}
+
+    def together(self, *trials: tuple[Trial, str]) -> list[Any]:
+        return self._run([(trial, name, {}) for trial, name in trials], is_one_job=False)
+
+    def on_two_processes(self, trial: Trial, name: str) -> Any:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}
+        is_one_gpu = torch.cuda.device_count() == 1
+        places = [shared | {"RANK": str(rank), "LOCAL_RANK": str(0 if is_one_gpu else rank)} for rank in range(2)]
+        outcomes = self._run([(trial, name, place) for place in places], is_one_job=True)
+        return next((outcome for outcome in outcomes if isinstance(outcome, Finding)), outcomes[0])
+
+    def _run(self, trials: list[tuple[Trial, str, dict[str, str]]], is_one_job: bool) -> list[Any]:
+        children, waiting = [], {}
+        for number, (trial, name, env) in enumerate(trials):
+            ours, theirs = self._context.Pipe(duplex=False)
+            folder = self._folder / f"{DRY_RUN_PREFIX}{name}"
+            arguments = (trial, self._arguments, folder, os.getcwd(), dict(os.environ) | self._env | env, theirs)
+            children.append(self._context.Process(target=_in_child, args=arguments))
+            children[-1].start()
+            theirs.close()
+            waiting[ours] = number
+        late = Finding(
+            "unknown",
+            "running",
+            f"{STEPS} steps took over {SECONDS_PER_TRIAL:.0f} s.",
+            "Try a smaller model or less data, through the --task.* flags.",
+        )
+        outcomes: list[Any] = [late] * len(trials)
+        deadline = time.monotonic() + SECONDS_PER_TRIAL
+        try:
+            while waiting and (ready := wait(list(waiting), max(0, deadline - time.monotonic()))):
+                pipe: Any = ready[0]
+                try:
+                    outcome = pipe.recv()
+                except EOFError:
+                    outcome = Finding("FAULT", "running", "the process died without a word. Did it run out of memory?")
+                if is_one_job and isinstance(outcome, Finding):  # the first to fail has the cause
+                    return [outcome]
+                outcomes[waiting.pop(pipe)] = outcome
+        finally:
+            for child in children:
+                child.kill()
+                child.join()
+        return outcomes

@@ -1,0 +1,3 @@
+from accel_train.recipes.text.task import LanguageModel
+
+__all__ = ["LanguageModel"]

@@ -1,0 +1,75 @@
+"""A text file as windows of tokens."""
+
+import codecs
+import logging
+import random
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from accel_train import UserError
+
+log = logging.getLogger(__name__)
+
+PADDING = -100
+MAX_BYTES = 256 * 2**20
+MIN_CHARACTERS = 100
+MARKED_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.expanduser().stat().st_size > MAX_BYTES:
+            raise UserError(f"--task.data {path} is over 256 MiB, the most that this recipe holds. Give a part of it.")
+        raw = path.expanduser().read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read --task.data {path}: {error.strerror}. Give a text file.") from None
+    try:
+        text = raw.decode(next((name for mark, name in MARKED_ENCODINGS.items() if raw.startswith(mark)), "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        log.warning(f"{path} is not UTF-8 (at byte {error.start}), so it is read as Windows-1252.")
+        text = raw.decode("cp1252", errors="replace")
+    if "\0" in text or len(text) < MIN_CHARACTERS:
+        raise UserError(f"--task.data {path} is not text, or has under {MIN_CHARACTERS} characters. Give a UTF-8 file.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def built_in_text() -> str:
+    units = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
+    chance = random.Random(0)
+
+    def spelt(number: int) -> str:
+        return "-".join(units[int(digit)] for digit in str(number))
+
+    pairs = [(chance.randrange(100), chance.randrange(100)) for _ in range(8000)]
+    return "".join(f"{spelt(a)} plus {spelt(b)} is {spelt(a + b)}.\n" for a, b in pairs)
+
+
+def code_points(text: str) -> Tensor:
+    return torch.from_numpy(np.frombuffer(text.encode("utf-32-le"), dtype=np.int32).copy())
+
+
+class Windows:
+    """Each sample has up to `context` + 1 tokens, since its targets are its inputs moved on by one."""
+
+    def __init__(self, tokens: Tensor, characters: int, context: int, stride: int) -> None:
+        self.tokens, self.context, self.stride = tokens, context, stride
+        self.tokens_per_character = len(tokens) / characters
+
+    def __len__(self) -> int:
+        return 1 + max(0, -((self.context + 1 - len(self.tokens)) // self.stride))
+
+    def __getitem__(self, index: int) -> tuple[Tensor, float]:
+        start = index * self.stride
+        return self.tokens[start : start + self.context + 1].long(), self.tokens_per_character
+
+
+def pad_windows(samples: list[tuple[Tensor, float]]) -> dict[str, Tensor]:
+    return {
+        "inputs": pad_sequence([tokens[:-1] for tokens, _ in samples], batch_first=True),
+        "targets": pad_sequence([tokens[1:] for tokens, _ in samples], batch_first=True, padding_value=PADDING),
+        "tokens_per_character": torch.tensor(samples[0][1]),
+    }

@@ -1,0 +1,39 @@
+"""What only CUDA can show: `make test-gpu`."""
+
+import pytest
+import torch
+from launching import Job, assert_close, assert_same_run, launcher, results
+
+pytestmark = pytest.mark.gpu
+
+ON_GPU = {"CUDA_VISIBLE_DEVICES": None, "ACCELERATE_USE_CPU": None}
+FLAGS = "--task.dropout 0.2 --steps 40 --micro-batch-size 8 --checkpoint.every 10 --ema-decay 0.9 --deterministic"
+
+
+@pytest.mark.parametrize("extra", ["--precision no", "--precision bf16", "--precision fp16", "--compile"])
+def test_killed_run_ends_on_the_same_weights(out, other, extra):
+    assert "on cuda" in Job("Growing", out, f"{FLAGS} {extra}", via=launcher("gpu"), env=ON_GPU).succeed().output
+    Job("Growing", other, f"{FLAGS} {extra}", via=launcher("gpu"), env=ON_GPU | {"FAULT": "step 25 SIGKILL"}).fail()
+    Job("Growing", other, f"{FLAGS} {extra}", via=launcher("gpu"), env=ON_GPU).succeed()
+    assert_same_run(out, other)
+
+
+def test_fp16_scale_settles(out):
+    Job("Regression", out, "--precision fp16 --loss-weights mse 1000 --steps 40", env=ON_GPU).succeed()
+    assert 0 < results(out)["train/skipped_steps"] < 20
+
+
+@pytest.mark.parametrize(("config", "how"), [("multi_gpu", "DDP"), ("fsdp", "FSDP2")])
+def test_two_gpus_equal_one(out, other, config, how):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    assert how in Job("Measured", out, f"{FLAGS} --precision no", 2, launcher(config), ON_GPU).succeed().output
+    Job("Measured", other, f"{FLAGS} --precision no", env=ON_GPU).succeed()
+    assert_close(out, other)
+
+
+@pytest.mark.parametrize("recipe", ["radiance", "text"])
+def test_recipe_repeats_bit_for_bit(out, other, recipe):
+    for folder in (out, other):
+        Job(recipe, folder, "--steps 150 --deterministic --precision bf16", env=ON_GPU).succeed()
+    assert_same_run(out, other)
