@@ -1,0 +1,1 @@
+"""Triangle meshes: reading them, measuring against them, and extracting them from fields."""

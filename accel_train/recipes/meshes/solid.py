@@ -1,0 +1,67 @@
+"""Questions to a mesh: points on it, distances to it, and what is inside."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accel_train import Mesh, import_extra
+
+CHAMFER_POINTS = 20_000
+
+
+class Solid:
+    def __init__(self, mesh: Mesh) -> None:
+        assert mesh.faces is not None
+        self.vertices, self.faces = mesh.vertices.detach().cpu().double().numpy(), mesh.faces.cpu().long().numpy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"vertices": self.vertices, "faces": self.faces}  # for a spawned worker; the tree is built again
+
+    @property
+    def _igl(self) -> Any:
+        return import_extra("igl", "mesh", "Measuring a mesh")
+
+    @cached_property
+    def _tree(self) -> Any:
+        tree = self._igl.AABB()
+        tree.init(self.vertices, self.faces)
+        return tree
+
+    @property
+    def open_edges(self) -> int:
+        edges = np.sort(np.stack([self.faces, np.roll(self.faces, 1, axis=1)], axis=2).reshape(-1, 2), axis=1)
+        return int((np.unique(edges[:, 0] * len(self.vertices) + edges[:, 1], return_counts=True)[1] == 1).sum())
+
+    def surface_points(self, count: int) -> Tensor:
+        """Uniform by area, from torch's global generator."""
+        a, b, c = torch.from_numpy(self.vertices[self.faces]).unbind(1)
+        areas = torch.linalg.cross(b - a, c - a).norm(dim=1).cumsum(0)
+        chosen = torch.searchsorted(areas, torch.rand(count, dtype=torch.float64) * areas[-1]).clamp(max=len(a) - 1)
+        shares = F.normalize(torch.empty(count, 3, dtype=torch.float64).exponential_(), p=1, dim=1)
+        return shares[:, :1] * a[chosen] + shares[:, 1:2] * b[chosen] + shares[:, 2:] * c[chosen]
+
+    def distance(self, points: Tensor) -> Tensor:
+        return torch.from_numpy(self._tree.squared_distance(self.vertices, self.faces, _array(points))[0]).sqrt()
+
+    def contains(self, points: Tensor) -> Tensor:
+        """By winding number, which closes holes sensibly, joins overlapping parts and forgives a mesh inside out."""
+        return torch.from_numpy(self._igl.fast_winding_number(self.vertices, self.faces, _array(points))).abs() > 0.5
+
+    def signed_distance(self, points: Tensor) -> Tensor:
+        return (self.distance(points) * (1 - 2 * self.contains(points).double())).float()
+
+
+def _array(points: Tensor) -> Any:
+    return points.detach().cpu().double().contiguous().numpy()
+
+
+def chamfer(found: Mesh, truth: Solid) -> float:
+    """The mean of the two mean distances from points on one surface to the other surface. NaN without a surface."""
+    if not len(found.vertices):
+        return float("nan")
+    pairs = ((Solid(found), truth), (truth, Solid(found)))
+    return sum(float(target.distance(source.surface_points(CHAMFER_POINTS)).mean()) for source, target in pairs) / 2

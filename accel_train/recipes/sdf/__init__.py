@@ -1,0 +1,3 @@
+from accel_train.recipes.sdf.task import Sdf
+
+__all__ = ["Sdf"]

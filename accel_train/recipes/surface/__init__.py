@@ -1,0 +1,3 @@
+from accel_train.recipes.surface.task import Surface
+
+__all__ = ["Surface"]
