@@ -5,7 +5,7 @@ CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/pip install --quiet
 
-.PHONY: train test test-gpu lint format
+.PHONY: train test test-gpu lint format docs
 
 train: .venv/.core
 	$(BIN)/accelerate launch --quiet train.py $(ARGS)
@@ -24,6 +24,9 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
+
+docs: .venv/.dev
+	$(BIN)/python docs/make_flags.py > docs/flags.md
 
 # PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources
 # if they have it, else from PyTorch's index.

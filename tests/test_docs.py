@@ -1,0 +1,68 @@
+"""The manual stays true: its flags exist, its links lead somewhere, and its examples run."""
+
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+from launching import ROOT, results, train
+
+from accel_train import Config
+from accel_train.commands.new import new
+from accel_train.flags import _flag_types, _positive, parse_command
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+FLAGS_OF_OTHER_PROGRAMS = {"--help", "--config", "--quiet", "--logdir", "--kills"}
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+
+
+def test_flag_reference_is_up_to_date():
+    assert (ROOT / "docs" / "flags.md").read_text() == runpy.run_path(ROOT / "docs" / "make_flags.py")["page"]()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_flag_and_link_on_a_page_exists(page):
+    text, known = page.read_text(), _flag_types(Config).keys() | FLAGS_OF_OTHER_PROGRAMS
+    flags = re.findall(r"(?<![\w-])--[a-z][a-z0-9.-]*[a-z0-9](?![\w*-]|\.[*a-z])", text)
+    assert not [flag for flag in flags if not {flag, _positive(flag)} & known and not flag.startswith("--task.")]
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or f"# {anchor.replace('-', ' ')}" in linked.read_text().lower(), anchor
+
+
+def test_every_training_command_parses(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    lines = [line for block in blocks("bash") for line in block.replace("\\\n", " ").splitlines()]
+    commands = [
+        words[words.index("train.py") + 1 :]
+        for words in (shlex.split(line, comments=True) for line in lines)
+        if "train.py" in words
+    ]
+    assert len(commands) > 10
+    for words in commands:
+        if "--eval-only" not in words:  # that one reads its weights
+            parse_command([word.replace("task.py", "tests/tasks.py:Regression") for word in words], "radiance")
+
+
+@pytest.mark.parametrize("number", range(len(blocks("yaml"))))
+def test_every_config_file_trains(out, tmp_path, number):
+    (tmp_path / "c.yaml").write_text(blocks("yaml")[number])
+    assert results(train("TwoTerms", out, f"--config {tmp_path}/c.yaml --steps 5"))["step"] == 5
+
+
+def test_readmes_task_learns(out, tmp_path):
+    (tmp_path / "readme_task.py").write_text(blocks("python", [ROOT / "README.md"])[0])
+    assert results(train(f"{tmp_path}/readme_task.py", out))["val/mse"] < 0.02
+
+
+def test_notebook_example_runs(tmp_path):
+    new(tmp_path)
+    [example] = blocks("python", [ROOT / "docs" / "examples.md"])
+    subprocess.run([sys.executable, "-c", example], cwd=tmp_path, check=True)
+    assert results(tmp_path / "runs" / "notebook")["step"] == 300
