@@ -13,6 +13,7 @@ from accel_train.context import Run
 from accel_train.errors import UserError, no_match
 from accel_train.model import export_weights
 from accel_train.sharding import gathered, placed_like
+from accel_train.task import defines
 from accel_train.weights import host_copy, load_tensors, model_tensors, read_weights, save_weights
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ class BestModel:
         guess = "max" if HIGHER_IS_BETTER.search(name) and not re.search("loss|err", name) else "min"
         self._sign = 1 if (guess if self._config.direction == "auto" else self._config.direction) == "min" else -1
         if self._config.best:
-            if not run.data.val:
+            if not (run.data.val or defines(run.task, "model_metrics")):
                 raise UserError("--eval.best needs a validation set, and build_data gave none.")
             log.info(
                 f"The best model is the one with the {'lowest' if self._sign > 0 else 'highest'} {self._config.best}."

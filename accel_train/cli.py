@@ -52,7 +52,7 @@ def errors_for_people() -> Iterator[None]:
             time.sleep(5)
         raise
     except Exception as error:
-        if dist.is_initialized() and any(words in str(error) for words in PEER_GONE):
+        if isinstance(error, RuntimeError) and "gloo" in str(error) and any(words in str(error) for words in PEER_GONE):
             time.sleep(0.5)  # the process that ended may be about to say why
             _end(
                 "\nError: another process of this run ended; it may have been killed. Run the same command to go on.\n",

@@ -15,10 +15,9 @@ from accel_train.task import Task
 
 def run(task: Task, config: Config | None = None, loop: Loop | None = None) -> Generator[Step, None, None]:
     """Train `task`, yielding after each optimizer step. `loop` is your copy of `accel_train.loop.train`."""
-    if loop is None:
-        from accel_train.loop import train as loop  # here, since the loop imports the package's public names
+    from accel_train.loop import train  # here, since the loop imports the package's public names
 
-    config = config or configure(task)
+    config, loop = config or configure(task), loop or train
     if config.eval_only:
         evaluate_only(task, config)
     elif config.dry_run:

@@ -19,7 +19,7 @@ from accel_train.evaluation import draw_set, inference
 from accel_train.faults import explained
 from accel_train.files import file_name, write_text
 from accel_train.folder import RESULTS, read_record, update_record
-from accel_train.metrics import Measured, batches_of, measure, on_device, per_sample, term_figures
+from accel_train.metrics import Measured, batches_of, measure, model_figures, on_device, per_sample, term_figures
 from accel_train.model import build_model
 from accel_train.phases import plan_phases
 from accel_train.reporting.media_files import write_media
@@ -62,6 +62,7 @@ def evaluate_only(task: Task, config: Config) -> None:
         launched.logs.write_to(run.folder / "logs")
         results: dict[str, Any] = {"step": info.step}
         with inference(run, model):
+            results |= model_figures(run, model)
             for name, dataset in run.data.val.items():
                 results |= _evaluate(run, model, name, dataset, config.eval.samples, progress)
                 if run.peers.is_main and config.media.samples and defines(task, "visualize"):

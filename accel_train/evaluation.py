@@ -13,7 +13,7 @@ from accel_train.buffers import BufferBackup
 from accel_train.context import Run
 from accel_train.data.batches import first_samples
 from accel_train.ema import Ema
-from accel_train.metrics import batches_of, measure, on_device
+from accel_train.metrics import batches_of, measure, model_figures, on_device
 from accel_train.reporting.reporter import Reporter
 from accel_train.sharding import whole_parameters
 from accel_train.task import defines
@@ -48,7 +48,8 @@ class Evaluator:
             state.owed = ["validate on request", "draw"]
         elif run.is_trained and state.evaluated_step != state.step:  # it was cut short, or the run was shortened
             state.owed = ["validate", "draw"]
-        if config.best and state.step == 0 and defines(run.task, "metrics") and not defines(run.task, "summarize"):
+        has_other_figures = defines(run.task, "summarize") or defines(run.task, "model_metrics")
+        if config.best and state.step == 0 and defines(run.task, "metrics") and not has_other_figures:
             with inference(run, model):  # one sample is enough to learn the names, and to spare a wait for the error
                 figures = self.figures(run.data.val, limit=1)
             if figures is not None:
@@ -73,7 +74,8 @@ class Evaluator:
         return is_new_best
 
     def figures(self, sets: Mapping[str, Any], limit: int | None) -> dict[str, float] | None:
-        run, figures = self._run, {}
+        run = self._run
+        figures: dict[str, float] = {}
         for name, dataset in sets.items():
             measured = measure(run, self._model, batches_of(run, name, dataset, limit), run.progress)
             if measured is None:
@@ -86,8 +88,9 @@ class Evaluator:
         with self._ema.applied():
             with inference(run, self._model):
                 figures = self.figures(run.data.val, run.config.eval.samples)
-            if figures is None:
-                return False
+                if figures is None:
+                    return False
+                figures |= model_figures(run, self._model)
             is_new_best = counts_for_best and self.best.consider(figures)
         if counts_for_best:
             run.state.evaluated_step = run.state.step

@@ -7,13 +7,14 @@ import typing
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Annotated, Any
 
 import tyro
 
 from accel_train import pretrained
 from accel_train.config import Config
-from accel_train.conversion import field_values, flatten, parse_value, public_fields, to_plain
+from accel_train.conversion import field_values, flatten, from_plain, parse_value, public_fields, to_plain
 from accel_train.errors import UserError, no_match
 from accel_train.folder import read_record
 from accel_train.lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
@@ -160,9 +161,21 @@ def _refuse_unknown(given: Mapping[str, list[str]], types: Mapping[str, Any]) ->
         if flag not in types and not is_switch and not is_nested:
             same_ending = [known for known in types if known.endswith(f".{flag[2:]}")]
             raise UserError(f"{no_match('The flag', flag, same_ending or types, list_known=False)} See --help.")
+        if _is_one_word(types.get(flag)):  # tyro would answer with a page
+            if len(values) != 1:
+                raise UserError(f"{flag} takes one value, but got {' '.join(values) or 'none'}.")
+            from_plain(types[flag], values[0], flag[2:])
         if is_switch and values:
             group, dot, name = _positive(flag)[2:].rpartition(".")
             raise UserError(f"{flag} takes no value. Write --{group}{dot}{name} or --{group}{dot}no-{name}.")
+
+
+def _is_one_word(kind: Any) -> bool:
+    if typing.get_origin(kind) is typing.Literal:
+        return all(isinstance(choice, str) for choice in typing.get_args(kind))
+    if typing.get_origin(kind) in (typing.Union, UnionType):
+        return all(map(_is_one_word, typing.get_args(kind)))
+    return kind in (int, float, str, Path, NoneType)
 
 
 def _draft(cls: type[Task], values: Mapping[str, Any]) -> Any:

@@ -69,7 +69,7 @@ def _options(config: OptimConfig, pattern: str, own: dict[str, Any], optimizer: 
                 raise no_match(f"{flag}: the {name} option", option, known)
     options = {"lr": arguments["lr"] if config.lr is None else config.lr, "weight_decay": config.weight_decay}
     if optimizer == "muon":
-        options["adjust_lr_fn"] = "match_rms_adamw"  # type: ignore[assignment]  # so that one rate suits both
+        options["adjust_lr_fn"] = "match_rms_adamw"  # so that one rate suits both
     options |= shared | own
     for option in ("lr", "lr_scale", "weight_decay"):
         value = options.get(option, 1)

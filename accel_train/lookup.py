@@ -15,6 +15,8 @@ from accel_train.task import Task
 
 RECIPES = {
     "radiance": ("Radiance", "a radiance field from posed images"),
+    "surface": ("Surface", "a mesh from posed photos, by Neuralangelo's method"),
+    "sdf": ("Sdf", "a mesh as a neural distance field with levels of detail"),
     "text": ("LanguageModel", "a small GPT, or a Hugging Face model, on a text file"),
 }
 

@@ -1,8 +1,11 @@
 """Marks that tell what each result of `visualize` is. Pixels and colours are floats from 0 to 1, or uint8."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 
@@ -33,6 +36,27 @@ class Mesh:
     colors: Tensor | None = None
     """(V, 3)"""
 
+    def save(self, path: str | Path) -> None:
+        """As binary PLY. Vertices that are float64 stay so."""
+        Path(path).write_bytes(self._encode())
+
+    def _encode(self) -> bytes:
+        positions = on_host(self.vertices)
+        kind, code = ("double", "<f8") if positions.dtype == torch.float64 else ("float", "<f4")
+        layout: list[Any] = [("position", code, 3), *([("color", "u1", 3)] if self.colors is not None else [])]
+        vertices = np.zeros(len(positions), layout)
+        vertices["position"] = positions.double().numpy()
+        header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
+        header += [f"property {kind} {axis}" for axis in "xyz"]
+        if self.colors is not None:
+            vertices["color"] = to_bytes(self.colors).numpy()
+            header += [f"property uchar {channel}" for channel in ("red", "green", "blue")]
+        faces = np.zeros(0 if self.faces is None else len(self.faces), [("corners", "u1"), ("indices", "<i4", 3)])
+        if self.faces is not None:
+            faces["corners"], faces["indices"] = 3, on_host(self.faces).numpy()
+            header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+        return "\n".join([*header, "end_header\n"]).encode() + vertices.tobytes() + faces.tobytes()
+
 
 @dataclass(frozen=True)
 class Text:
@@ -40,3 +64,12 @@ class Text:
 
 
 Media = Image | Video | Figure | Mesh | Text
+
+
+def on_host(values: Any) -> Tensor:
+    return torch.as_tensor(values).detach().cpu()
+
+
+def to_bytes(values: Any) -> Tensor:
+    tensor = on_host(values)
+    return tensor if tensor.dtype == torch.uint8 else (tensor.float().nan_to_num().clamp(0, 1) * 255).round().byte()

@@ -112,12 +112,25 @@ def _summarized(run: Run, batches: list[dict[str, Any]]) -> dict[str, float]:
         parts = [batch[name] for batch in batches if name in batch]
         can_join = all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts)
         values[name] = torch.cat(parts) if can_join else [item for part in parts for item in part]
+    return _as_numbers("summarize", run.task.summarize(values))
+
+
+def model_figures(run: Run, model: nn.Module) -> dict[str, float]:
+    """Collective; only the main process does the work."""
+    if not defines(run.task, "model_metrics"):
+        return {}
+    seed_generators(derive_key(run.config.seed, "model metrics"), run.accelerator.device)
+    figures = run.peers.on_main(lambda: _as_numbers("model_metrics", run.task.model_metrics(model)))
+    return {f"val/{name}": value for name, value in figures.items()}
+
+
+def _as_numbers(method: str, values: Mapping[str, Any]) -> dict[str, float]:
     figures = {}
-    for name, value in run.task.summarize(values).items():
+    for name, value in values.items():
         try:
             figures[name] = float(value)
         except (TypeError, ValueError, RuntimeError):
-            raise UserError(f"summarize must give one number for {name!r}, not {value!r:.80}.") from None
+            raise UserError(f"{method} must give one number for {name!r}, not {value!r:.80}.") from None
     return figures
 
 

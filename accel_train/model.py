@@ -11,6 +11,7 @@ from accel_train import pretrained, sharding
 from accel_train.checkpoint.contents import restore_model
 from accel_train.context import Run
 from accel_train.errors import UserError, shortlist
+from accel_train.groups import sort_into_groups
 from accel_train.lookup import RECIPES, find_task, is_same_task, task_name
 from accel_train.objective import Objective
 from accel_train.patterns import named_parameters, plain_name, select
@@ -46,6 +47,7 @@ def build_model(run: Run) -> nn.Module:
     if not model.training:
         model.train()
     _freeze(run, model)
+    _check_later_phases(run, model)
     run.built_trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
     if checkpoint:
         restore_model(run, model, checkpoint)
@@ -75,8 +77,7 @@ def _data_info(run: Run) -> Mapping[str, Any]:
 
 def _freeze(run: Run, model: nn.Module) -> None:
     parameters = named_parameters(model, with_aliases=True)
-    buffers = [plain_name(name) for name, _ in model.named_buffers()]
-    chosen = set(select("--freeze", run.config.freeze, [*parameters, *buffers]))
+    chosen = set(select("--freeze", run.config.freeze, _names(model)))
     frozen = {parameters[name].requires_grad_(False) for name in chosen if name in parameters}
     run.frozen = {name for name, parameter in named_parameters(model).items() if parameter in frozen}
     for name, module in model.named_modules():
@@ -87,6 +88,20 @@ def _freeze(run: Run, model: nn.Module) -> None:
     if not run.config.eval_only and len(frozen) == len(set(parameters.values())):
         cause = "--freeze names every parameter" if frozen else "The model has no parameters"
         raise UserError(f"{cause}, so there is nothing to train.")
+
+
+def _check_later_phases(run: Run, model: nn.Module) -> None:
+    for name, config in run.config._phase.later.items() if run.config._phase else ():
+        try:
+            select("--freeze", config.freeze, _names(model))
+            select("--optim.clip-modules", config.optim.clip_modules, _names(model))
+            sort_into_groups(model, config.optim, frozen=set())
+        except UserError as error:
+            raise UserError(f"In the phase {name!r}: {error}") from None
+
+
+def _names(model: nn.Module) -> list[str]:
+    return [*named_parameters(model, with_aliases=True), *(plain_name(name) for name, _ in model.named_buffers())]
 
 
 class ModelChanges:

@@ -102,6 +102,8 @@ class Objective(nn.Module):
         # Never trained. It gives DDP a gradient to wait for when every term of a micro-batch is empty.
         # One element per process, so that each holds one when it is sharded.
         self.anchor = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
+        if run.config.distributed.find_unused_parameters:  # or DDP warns, at length, that it found none
+            self.unused = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
 
     def forward(self, batch: Any, progress: Progress, weighing: Weighing) -> tuple[Tensor, dict[str, Tensor]]:
         """The objective of one micro-batch, and its terms for the log."""

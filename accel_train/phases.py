@@ -55,7 +55,8 @@ def plan_phases(task: Task, config: Config) -> list[PlannedPhase]:
             from_best, own_task = bool(layer.pop("from_best", False)), overlay(task, layer.pop("task", {}), "task")
             if from_best and not (planned and planned[-1].config.eval.best):
                 raise UserError("from_best needs a phase before it that has eval.best.")
-            planned.append(PlannedPhase(name, own_task, apply_layers(base, layer), from_best))
+            inherited = {"init_strict": True} if planned else {}  # the flag is about --init-from only
+            planned.append(PlannedPhase(name, own_task, apply_layers(base, inherited, layer), from_best))
         except UserError as error:
             raise UserError(f"In the phase {name!r}: {error}") from None
     planned = _share_length(config, planned)
@@ -112,13 +113,15 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
             folder = top / "phases" / phase.name
             later = [top / "phases" / name for name in list(config.phases)[number + 1 :]]
             is_closed = peers.on_main(partial(_has_begun, later))
-            place = Phase(phase.name, top, record["run_id"], ending["last_step"], ending["history"])
+            alike = {
+                p.name: p.config for p in itertools.takewhile(lambda p: p.config.init_strict, phases[number + 1 :])
+            }
+            place = Phase(phase.name, top, record["run_id"], ending["last_step"], ending["history"], alike)
             own = dataclasses.replace(phase.config, _phase=place)
             if number:
                 earlier = top / "phases" / names[number - 1]
                 source = earlier / ("best.safetensors" if phase.from_best else "model.safetensors")
-                is_strict = "init_strict" not in nest(config.phases[phase.name]) or own.init_strict
-                own = dataclasses.replace(own, init_from=source, init_strict=is_strict)
+                own = dataclasses.replace(own, init_from=source)
             if number == first and config.resume:
                 own = dataclasses.replace(own, resume=config.resume)
             if not (is_closed and peers.on_main(partial(_is_done, folder, phase.task, own))):

@@ -91,7 +91,7 @@ def assemble(task: Task, launched: Launch, origin: Origin) -> Run:
     if any(lengths != data.lengths() for lengths in peers.gather(data.lengths())):
         raise UserError("build_data gave sets of different lengths on different processes. Give each the whole data.")
     phase = config._phase
-    loader = TrainLoader(task, data, config, split, peers.rank, derive_key(config.seed, phase and phase.name))
+    loader = TrainLoader(task, data, config, split, peers.rank, derive_key(config.seed, phase.name if phase else None))
     steps, file = total_steps(config, loader.epoch_length), task_file(type(task))
     identity: dict[str, Any] = {"settings": settings, "data": data.lengths(), "total_steps": steps}
     identity |= {"micro_batch_size": split.micro_batch_size, "task_file": sha256(file) if file else None}

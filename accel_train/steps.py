@@ -95,7 +95,8 @@ class StepGuard:
         anchor.grad = None
         numbers = iter(_to_host(tensors, run.accelerator.device))
 
-        loss, sums, culprits = 0.0, {}, []
+        loss, culprits = 0.0, []
+        sums: dict[str, tuple[float, float]] = {}
         for micro, weighing, terms in self._passes:
             for name in terms:
                 value, count = next(numbers), weighing.count(name)

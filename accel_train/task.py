@@ -70,6 +70,10 @@ class Task:
         """Figures from the `metrics` of a whole set, in the set's order. Default: their means."""
         return {name: value.double().mean() for name, value in values.items() if isinstance(value, Tensor)}
 
+    def model_metrics(self, model: Any) -> Mapping[str, Any]:
+        """Figures of the model as a whole, like its mesh's distance from a true one. Once per validation."""
+        return {}
+
     def visualize(self, model: Any, batch: Any) -> Mapping[str, Media]:
         """`{name: Image, Video, Figure, Mesh or Text}` for a few samples."""
         return {}

@@ -104,7 +104,8 @@ class Misfit:
 @torch.no_grad()
 def load_tensors(model: nn.Module, stored: Mapping[str, Any], resizable: Collection[str] = ()) -> Misfit:
     """Load what fits, and say what did not. The `resizable` tensors take their shape from the file."""
-    misfit, fitting, known = Misfit([], [], []), {}, set()
+    misfit, known = Misfit([], [], []), set()
+    fitting: dict[str, Tensor] = {}
     for names, target in _tied_groups(model):
         known.update(names)
         name = next((name for name in names if name in stored), None)

@@ -152,7 +152,8 @@ def test_flags_win_over_the_file_and_the_file_over_the_task(tmp_path):
 
 
 def test_every_kind_of_field_survives_the_config_file(out):
-    flags = "--task.data d --task.sizes 3 --task.mode b --task.color blue --task.limit 1e-3 --task.table b 2 --task.inner.rate 2"
+    flags = "--task.data d --task.sizes 3 --task.mode b --task.color blue --task.limit 1e-3"
+    flags += " --task.table b 2 --task.inner.rate 2"
     task, config = parse(
         f"{flags} --steps 1 --out {out} --loss-schedules mse cosine,warmup=2 --freeze head --precision no", Typed
     )

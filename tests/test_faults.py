@@ -214,7 +214,7 @@ def test_bad_sample_is_named_by_its_index(out, workers, monkeypatch):
 
 def test_dead_loader_worker_ends_the_job(out):
     job = Job("Regression", out, f"{ENDLESS} --workers 1", processes=2, env={"FAULT": "sample 71 SIGKILL 1"}).fail()
-    assert "DataLoader worker" in job.output and "Connection" not in job.output
+    assert "A loader worker died" in job.output and "Connection" not in job.output
 
 
 def test_out_of_memory_proposes_a_micro_batch_size_that_the_run_resumes_with(out, other, monkeypatch):

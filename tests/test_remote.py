@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from launching import assert_same_run, checkpoints, free_port, results, steps, train
+from launching import assert_close, assert_same_run, checkpoints, free_port, records, results, steps, train
 
 from accel_train import UserError
 from accel_train.checkpoint.remote import Remote
@@ -119,4 +119,5 @@ def test_empty_disk_resumes_in_the_right_phase(out, other, tmp_path):
     shutil.rmtree(out)
     done = [step.step for step in steps("Regression", out, f"{flags} --checkpoint.remote {tmp_path}/mirror")]
     assert done == [10, 11, 12]
-    assert_same_run(out, train("Regression", other, flags))
+    assert_close(out, train("Regression", other, flags), tolerance=0)
+    assert records(out) == records(other)

@@ -71,7 +71,8 @@ def test_weights_from_mid_schedule_give_the_same_outputs_in_a_fresh_process(out)
         if step.step == 6:
             expected = step.model(x).tolist()
             step.request_stop()
-    code = f"import accel_train, tasks; print(accel_train.load_model({str(out)!r}, tasks.Growing)(tasks.make_points(5, 4)[0]).tolist())"
+    code = f"import accel_train, tasks; print(accel_train.load_model({str(out)!r}, tasks.Growing)"
+    code += "(tasks.make_points(5, 4)[0]).tolist())"
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=TASKS.parent)) == expected
 
 

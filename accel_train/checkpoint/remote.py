@@ -74,6 +74,8 @@ class Remote:
                 target = f"{self.root}/set-aside/{stamp}/{store.checkpoint_name(step)}"
                 self.fs.makedirs(target, exist_ok=True)
                 self.fs.mv(path, f"{target}/{path.rpartition('/')[2]}")
+            if self.fs.exists(self.path(step)):  # where folders are real
+                self.fs.rm(self.path(step), recursive=True)
 
 
 def prepare_remote(config: Config, folder: Path, set_aside_after: int | None = None) -> None:

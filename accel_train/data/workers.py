@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from multiprocessing import connection
 from typing import Any, TypeVar
 
 import torch
@@ -92,15 +93,24 @@ def _load_in_workers(produce: Produce[Item], workers: int, pin_memory: bool) -> 
             items: Any = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    # Or torch would raise a worker's death from a signal handler, in the middle of whatever runs then.
+    torch.utils.data._utils.signal_handling._remove_worker_pids(id(items))
+    items._worker_pids_set = False
     try:
         for item in items:
             if isinstance(item, UserError):
                 raise item
             yield item
+    except (RuntimeError, OSError, EOFError) as error:
+        connection.wait([process.sentinel for process in items._workers], timeout=0.2)
+        if dead := next((process for process in items._workers if process.exitcode), None):
+            raise UserError(
+                f"A loader worker died (process {dead.pid}, exit code {dead.exitcode}); -9 often means that memory ran "
+                "out. Run the same command with fewer --workers, or with --workers 0 to see the cause."
+            ) from error
+        raise
     finally:
         # Killed, because torch would wait seconds for a busy worker and then send it a signal that it blocks.
-        torch.utils.data._utils.signal_handling._remove_worker_pids(id(items))
-        items._worker_pids_set = False
         for process in items._workers:
             process.kill()
         items._shutdown_workers()

@@ -38,7 +38,7 @@ class History:
         self._records = self._records_path.open("ab", buffering=0)
         self._records.truncate(min(mark["records"], self._records_path.stat().st_size))
         for path in (folder / "media").rglob("step-*"):
-            if (name := MEDIA_FILE.fullmatch(path.name)) and (int(name[1]) > step or not step):
+            if (match := MEDIA_FILE.fullmatch(path.name)) and (int(match[1]) > step or not step):
                 path.unlink()
 
         found = {path.name: path.stat().st_size for path in self._event_files()}

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import PIL.Image
 import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -14,7 +13,7 @@ from torch import Tensor
 from accel_train.config import MediaConfig
 from accel_train.errors import UserError
 from accel_train.files import file_name, replacing
-from accel_train.media import Figure, Image, Mesh, Text, Video
+from accel_train.media import Figure, Image, Mesh, Text, Video, on_host, to_bytes
 
 MAX_BOARD_VERTICES = 50_000  # TensorBoard's writer and its viewer both crawl beyond; the file has them all
 
@@ -29,11 +28,11 @@ def write_media(folder: Path, tag: str, step: int, media: Any, config: MediaConf
         # Indented, or TensorBoard would read it as Markdown.
         board = summary.text(tag, "\n".join("    " + line for line in content.decode().splitlines()))
     elif isinstance(media, Mesh):
-        suffix, content = "ply", encode_ply(media)
+        suffix, content = "ply", media._encode()
         if len(media.vertices) <= MAX_BOARD_VERTICES:
-            colors = None if media.colors is None else _to_bytes(media.colors)[None]
-            faces = None if media.faces is None else _host(media.faces)[None]
-            board = summary.mesh(tag, _host(media.vertices).float()[None], colors, faces, None)
+            colors = None if media.colors is None else to_bytes(media.colors)[None]
+            faces = None if media.faces is None else on_host(media.faces)[None]
+            board = summary.mesh(tag, on_host(media.vertices).float()[None], colors, faces, None)
     elif isinstance(media, Image | Video | Figure):
         suffix, content = _encode_picture(tag, media, config)
         width, height = PIL.Image.open(io.BytesIO(content)).size
@@ -58,21 +57,12 @@ def _encode_picture(tag: str, media: Image | Video | Figure, config: MediaConfig
         media.figure.savefig(buffer, format="png")
         matplotlib.pyplot.close(media.figure)
     elif isinstance(media, Image):
-        _picture(tag, _to_bytes(media.pixels), config.samples).save(buffer, "png")
+        _picture(tag, to_bytes(media.pixels), config.samples).save(buffer, "png")
     else:
-        clip = _to_bytes(media.frames)
+        clip = to_bytes(media.frames)
         first, *rest = (_picture(tag, frame, config.samples) for frame in clip.unbind(1 if clip.ndim == 5 else 0))
         first.save(buffer, "gif", save_all=True, append_images=rest, duration=round(1000 / config.fps), loop=0)
     return "gif" if isinstance(media, Video) else "png", buffer.getvalue()
-
-
-def _host(values: Any) -> Tensor:
-    return torch.as_tensor(values).detach().cpu()
-
-
-def _to_bytes(values: Any) -> Tensor:
-    tensor = _host(values)
-    return tensor if tensor.dtype == torch.uint8 else (tensor.float().nan_to_num().clamp(0, 1) * 255).round().byte()
 
 
 def _picture(tag: str, pixels: Tensor, most: int) -> PIL.Image.Image:
@@ -88,19 +78,3 @@ def _picture(tag: str, pixels: Tensor, most: int) -> PIL.Image.Image:
     cells = torch.cat([cells, cells.new_full((rows * columns - count, channels, height, width), 255)])
     grid = cells.view(rows, columns, channels, height, width).permute(0, 3, 1, 4, 2)
     return PIL.Image.fromarray(grid.reshape(rows * height, columns * width, channels).squeeze(2).numpy())
-
-
-def encode_ply(mesh: Mesh) -> bytes:
-    vertex_type: list[Any] = [("position", "<f4", 3), *([("color", "u1", 3)] if mesh.colors is not None else [])]
-    vertices = np.zeros(len(mesh.vertices), vertex_type)
-    vertices["position"] = _host(mesh.vertices).float().numpy()
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
-    header += [f"property float {axis}" for axis in "xyz"]
-    if mesh.colors is not None:
-        vertices["color"] = _to_bytes(mesh.colors).numpy()
-        header += [f"property uchar {channel}" for channel in ("red", "green", "blue")]
-    faces = np.zeros(0 if mesh.faces is None else len(mesh.faces), [("corners", "u1"), ("indices", "<i4", 3)])
-    if mesh.faces is not None:
-        faces["corners"], faces["indices"] = 3, _host(mesh.faces).numpy()
-        header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
-    return "\n".join([*header, "end_header\n"]).encode() + vertices.tobytes() + faces.tobytes()

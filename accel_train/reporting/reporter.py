@@ -54,12 +54,12 @@ class Reporter:
         run.cleanup.callback(self._console.close)
 
     def _open_history(self) -> History:
-        run, checkpoint = self._run, self._run.checkpoint
+        run, checkpoint, phase = self._run, self._run.checkpoint, self._run.config._phase
         if checkpoint:
             return History(
                 run.top, run.state.logged_step, checkpoint.manifest["history"], checkpoint.path / "metrics.jsonl"
             )
-        return History(run.top, run.state.logged_step, run.config._phase and run.config._phase.history_mark, None)
+        return History(run.top, run.state.logged_step, phase.history_mark if phase else None, None)
 
     def add(self, outcome: Outcome) -> None:
         self.terms.seen.update(outcome.sums)
@@ -67,9 +67,10 @@ class Reporter:
         self._weights = outcome.weights
         self.window.merge({"steps": (1.0, 1.0)})
         if outcome.is_finite:
-            self.window.merge({"loss": (outcome.loss, 1.0)})
+            share = 1 / self._run.peers.count  # so that each step weighs the same, should that count change
+            means = {"loss": outcome.loss} | outcome.norms
+            self.window.merge({name: (mean * share, share) for name, mean in means.items()})
             self.window.merge({TERM + name: pair for name, pair in outcome.sums.items()})
-            self.window.merge({name: (norm, 1.0) for name, norm in outcome.norms.items()})
         self._profiler.after_step()
 
     def log_training(self) -> None:

@@ -26,9 +26,9 @@ def write_results(folder: Path, results: dict[str, Any], sets: Iterable[str], wi
     results = strict_json(results)
     table: dict[str, dict[str, Any]] = {name: {} for name in sets}
     for key, value in results.items():
-        if owners := [name for name in table if key.startswith(f"{name}/")]:
+        if owners := [name for name in (*table, "val") if key.startswith(f"{name}/")]:
             owner = max(owners, key=len)
-            table[owner][key.removeprefix(f"{owner}/")] = value
+            table.setdefault(owner, {})[key.removeprefix(f"{owner}/")] = value
     metrics = list(dict.fromkeys(metric for row in table.values() for metric in row))
     test_step = results.get("best_step", results["step"])
     rows = [

@@ -60,7 +60,8 @@ def test_depth_lies_on_the_true_surface_and_empty_space_is_dropped(trained):
 
 
 def test_run_folder_renders_again_in_a_fresh_process_without_the_data(trained):
-    code = f"import accel_train; m = accel_train.load_model({str(trained)!r}); print(m.render(m.orbit.camera(0.3, 24)).rgb.mean().item())"
+    code = f"import accel_train; m = accel_train.load_model({str(trained)!r})"
+    code += "; print(m.render(m.orbit.camera(0.3, 24)).rgb.mean().item())"
     model = load_model(trained)
     expected = model.render(model.orbit.camera(0.3, 24)).rgb.mean().item()
     assert expected < 0.98 and float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(expected)

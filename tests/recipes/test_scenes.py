@@ -91,10 +91,10 @@ def test_splits_come_from_files_or_lists_or_are_held_out(tmp_path):
     write_scene(
         tmp_path, count=5, top={"fl_x": 1, "val_filenames": ["images/0.png"], "test_filenames": ["images/1.png"]}
     )
-    assert [len(views) for views in vars(load_scene(tmp_path, 1, 4)).values()] == [3, 1, 1]
+    assert [len(views) for views in list(vars(load_scene(tmp_path, 1, 4)).values())[:3]] == [3, 1, 1]
     for split, count in (("train", 4), ("val", 2), ("test", 3)):
         write_scene(tmp_path, count, f"transforms_{split}.json")
-    assert [len(views) for views in vars(load_scene(tmp_path, 1, 4)).values()] == [4, 2, 3]
+    assert [len(views) for views in list(vars(load_scene(tmp_path, 1, 4)).values())[:3]] == [4, 2, 3]
 
 
 def test_shrinking_does_not_bleed_hidden_colour_and_16_bits_are_scaled(tmp_path):

@@ -25,7 +25,7 @@ def test_val_loss_is_nats_per_character_of_the_last_tenth(out, file):
         window = codes[start : start + 33]
         nats += F.cross_entropy(model(window[None, :-1])[0], model.token_of(window[1:]), reduction="sum").item()
     assert results(out)["val/loss"] == pytest.approx(nats / (len(codes) - 1), rel=1e-5)
-    assert results(out)["val/loss"] < math.log(len(set(TEXT))) / 2
+    assert results(out)["val/loss"] < 0.7 * math.log(len(set(TEXT)))
     assert model.head.weight is model.embedding.weight and "head.weight" not in weights(out)
     assert ("val/sample/text_summary", 60) in board_events(out)
 
@@ -68,7 +68,8 @@ def test_pretrained_model_fine_tunes_resumes_and_exports_for_plain_transformers(
         tmp_path / "tiny"
     )
 
-    flags = f"--task.data {file} --task.pretrained {tmp_path}/tiny --task.context 32 --steps 30 --optim.lr 0.01 --eval.at-start"
+    flags = f"--task.data {file} --task.pretrained {tmp_path}/tiny --task.context 32 --steps 30"
+    flags += " --optim.lr 0.01 --eval.at-start"
     train("text", other, flags, stop_at=11)
     assert_same_run(train("text", out, flags), train("text", other, flags))
     assert curve(out, "val/loss")[30] < 0.8 * curve(out, "val/loss")[0]

@@ -58,6 +58,7 @@ def _unwrapped(dataset: Any) -> tuple[Any, list[int] | None]:
 
 def _fingerprints(run: Run, name: str, dataset: Any) -> Iterator[bytes]:
     """Of as many samples as time allows."""
+    samples: Iterator[Any]
     if is_stream(dataset):
         samples = itertools.islice(dataset, MOST_SAMPLES)
     else:

@@ -71,7 +71,8 @@ class Learner:
 
 
 def judge_repeated_batch(learner: Learner) -> Finding:
-    micro_batches, losses, began = next(learner.batches), [], time.monotonic()
+    micro_batches, began = next(learner.batches), time.monotonic()
+    losses: list[float] = []
     while len(losses) < REPEATS and (len(losses) < LEAST_REPEATS or time.monotonic() - began < SECONDS_PER_PROBE):
         losses.append(learner.backward(micro_batches, learner.progress))
         learner.step(min(1.0, len(losses) / 10) if learner.run.config.optim.warmup else 1.0)

@@ -190,6 +190,7 @@ def _judge_export(subject: Subject, fresh_task: Task, model: nn.Module, batch: A
     return Finding(
         "FAULT",
         "export",
-        f"the stored weights reload to other outputs.{f' These are not in the file: {shortlist(suspects, 6)}.' * bool(suspects)}",
+        "the stored weights reload to other outputs."
+        + f" These are not in the file: {shortlist(suspects, 6)}." * bool(suspects),
         "Whatever the model draws at random or training changes must be a parameter or a persistent buffer.",
     )

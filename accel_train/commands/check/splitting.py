@@ -34,7 +34,7 @@ class WithoutChance(TorchDispatchMode):
         if name in STAND_INS:
             return result.fill_(STAND_INS[name])
         if name in ("normal_", "uniform_"):  # a mean and a deviation, or two ends; left out where they are 0 and 1
-            first, second = [*numbers, *(0, 1)[len(numbers) :]]
+            first, second = numbers + [0, 1][len(numbers) :]
             return result.fill_(first + 0.6 * (second if name == "normal_" else second - first))
         if name == "normal":
             return result.zero_().add_(args[0])

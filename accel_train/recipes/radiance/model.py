@@ -1,7 +1,6 @@
 """The field: density and features on a sparse grid, and a small network that shades each ray once."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,19 +12,12 @@ from accel_train.recipes.scenes.bounds import Bounds
 from accel_train.recipes.scenes.cameras import Camera
 from accel_train.recipes.scenes.interpolation import blend, corner_weights
 from accel_train.recipes.scenes.orbit import Orbit
+from accel_train.recipes.scenes.rendering import WHITE, Rendering, render_image
 
 FIRST_DENSITY = 0.3  # per half of the grid's width: a thin fog
 MAX_OPTICAL_DEPTH = 6.0  # behind this, less than 0.3% of the light is left
 LEAST_COLORED_WEIGHT = 2e-3
-CHUNK_RAYS = 8192
-
-
-@dataclass(frozen=True)
-class Rendering:
-    rgb: Tensor  # (..., 3), on the background
-    opacity: Tensor  # (...)
-    depth: Tensor  # (...), along the ray, in the scene's units
-    distortion: Tensor  # (), the mean over rays
+NEAR_SHARE = 0.8  # of a camera's distance from the subject
 
 
 class RadianceField(nn.Module):
@@ -50,11 +42,7 @@ class RadianceField(nn.Module):
             depth = volume.sum_by_ray(weights.detach() * distances, samples.rays, count) / opacity.detach().clamp(
                 min=1e-6
             )
-            spread = (
-                volume.distortion(weights, samples.marks, samples.rays, count) / count
-                if self.training
-                else depth.new_zeros(())
-            )
+            penalties = self._penalties(paths, samples, weights, distances) if self.training else {}
 
             # Features cost most, so faint samples go without: a ray's look is the mean of its stronger ones.
             strong = (weights > LEAST_COLORED_WEIGHT).nonzero()[:, 0]
@@ -64,7 +52,16 @@ class RadianceField(nn.Module):
                 volume.sum_by_ray(shares, rays, count) + 1e-4
             )
         color = torch.sigmoid(features[:, :3] + self.shader(torch.cat([features, directions], dim=1)))
-        return Rendering(background + opacity[:, None] * (color - background), opacity, depth, spread)
+        return Rendering(background + opacity[:, None] * (color - background), opacity, depth, None, penalties)
+
+    def _penalties(self, paths: Paths, samples: Samples, weights: Tensor, distances: Tensor) -> dict[str, Tensor]:
+        count = len(paths.origins)
+        penalties = {"distortion": volume.distortion(weights, samples.marks, samples.rays, count) / count}
+        if not self.bounds.is_bounded:
+            # What only a few cameras see could hang right before them, and would then block the views between.
+            to_subject = paths.origins.norm(dim=1).clamp(min=1e-3).index_select(0, samples.rays) * self.bounds.radius
+            penalties["near"] = (weights * (NEAR_SHARE - distances / to_subject).relu().square()).sum() / count
+        return penalties
 
     def _optical_depths(self, rows: Tensor, corners: Tensor) -> Tensor:
         # The exponential comes after the interpolation, so that an edge can be sharper than a cell.
@@ -91,14 +88,5 @@ class RadianceField(nn.Module):
         weights = volume.sample_weights(self._optical_depths(rows, corners), samples.rays, len(origins))
         importance.scatter_reduce_(0, samples.cells.long(), weights, "amax")
 
-    @torch.no_grad()
-    def render(self, camera: Camera, background: tuple[float, float, float] = (1.0, 1.0, 1.0)) -> Rendering:
-        """A whole image: (H, W, ...)."""
-        origins, directions = (values.to(self.grid.cells.device) for values in camera.rays())
-        chunks = zip(origins.split(CHUNK_RAYS), directions.split(CHUNK_RAYS), strict=True)
-        parts = [self(*chunk, origins.new_tensor(background)) for chunk in chunks]
-        rgb, opacity, depth = (
-            torch.cat([getattr(part, name) for part in parts]).unflatten(0, (camera.height, camera.width))
-            for name in ("rgb", "opacity", "depth")
-        )
-        return Rendering(rgb, opacity, depth, parts[0].distortion)
+    def render(self, camera: Camera, background: tuple[float, float, float] = WHITE) -> Rendering:
+        return render_image(self, camera, self.grid.features.new_tensor(background))

@@ -1,4 +1,4 @@
-"""Where a scene lies, found from its cameras and, where they have them, its images' outlines."""
+"""Where a scene lies, found from its cameras and, where it has them, its images' outlines or sparse points."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from accel_train.recipes.scenes.views import View
 
 CARVING_CELLS = 48
 MOST_CARVING_VIEWS = 64
+LEAST_POINTS = 50
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Bounds:
     is_bounded: bool
 
 
-def find_bounds(views: Sequence[View]) -> Bounds:
+def find_bounds(views: Sequence[View], points: Tensor | None = None) -> Bounds:
     center, radius = _looked_at([view.camera for view in views])
     # Cut-out images show all there is. A few transparent pixels are only the rim that undistortion leaves.
     transparent = sum(float((view.rgba[..., 3] == 0).float().mean()) for view in views) / len(views)
@@ -33,7 +34,19 @@ def find_bounds(views: Sequence[View]) -> Bounds:
         finer = _carve(views, *hull)
         center, radius = finer or hull
         return Bounds(center.tolist(), radius, is_bounded=True)
+    if points is not None:
+        center, radius = _around_points(views, points, center, radius)
     return Bounds(center.tolist(), radius, is_bounded=False)
+
+
+def _around_points(views: Sequence[View], points: Tensor, center: Tensor, radius: float) -> tuple[Tensor, float]:
+    """The subject is what most photos show: not the far background, and not the strays."""
+    sightings = torch.stack([view.camera.project(points)[1] for view in views]).sum(0)
+    subject = points[(sightings >= 0.8 * len(views)) & ((points - center).norm(dim=1) < 3 * radius)]
+    if len(subject) < LEAST_POINTS:
+        return center, radius
+    low, high = subject.quantile(torch.tensor([0.02, 0.98]), dim=0)
+    return (low + high) / 2, 1.25 * float((high - low).max()) / 2
 
 
 def _looked_at(cameras: Sequence[Camera]) -> tuple[Tensor, float]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.scenes.cameras import Camera
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp")
 EXIF_ORIENTATION = 0x0112
@@ -46,6 +47,13 @@ class ImageFile:
     """Width and height, as the poses see the image."""
     is_turned: bool
     """Whether its EXIF orientation applies."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    camera: Camera
+    """At the size of the file."""
+    file: ImageFile
 
 
 def inspect_image(path: Path, stated: tuple[float, float] | None) -> ImageFile:

@@ -4,7 +4,6 @@ import json
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +12,13 @@ from torch import Tensor
 
 from accel_train import UserError
 from accel_train.recipes.scenes.cameras import Camera
-from accel_train.recipes.scenes.images import ImageFile, ImageFinder, inspect_image
+from accel_train.recipes.scenes.images import Frame, ImageFinder, inspect_image
 
 log = logging.getLogger(__name__)
 
 MAX_JSON_BYTES = 256 * 2**20
 PERSPECTIVE_MODELS = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL", "PERSPECTIVE")
 OPENCV_FROM_OPENGL = torch.tensor([1.0, -1.0, -1.0, 1.0])
-
-
-@dataclass(frozen=True)
-class Frame:
-    camera: Camera
-    """At the size of the file."""
-    file: ImageFile
 
 
 def read_transforms(path: Path) -> dict[str, list[Frame]]:
@@ -43,13 +35,15 @@ def read_transforms(path: Path) -> dict[str, list[Frame]]:
             frames.append(_frame(content | entry, image, where))
     if not frames:
         raise UserError(
-            f"None of the {len(missing)} images that {path} lists exists, such as {path.parent / missing[0]}. Put the images beside it."
+            f"None of the {len(missing)} images that {path} lists exists, such as {path.parent / missing[0]}. "
+            "Put the images beside it."
         )
     if missing:
         log.warning(
-            f"{len(missing)} of the {len(content['frames'])} frames in {path} have no image, such as {missing[0]}. They are left out."
+            f"{len(missing)} of the {len(content['frames'])} frames in {path} have no image, such as {missing[0]}. "
+            "They are left out."
         )
-    held_out = {
+    held_out: dict[str, set[Any]] = {
         split: {finder.find(str(name)) for name in content.get(f"{split}_filenames") or ()}
         for split in ("train", "val", "test")
     }
@@ -110,7 +104,8 @@ def _frame(values: Mapping[str, Any], image: Path, where: str) -> Frame:
     is_fisheye = model == "OPENCV_FISHEYE" or bool(values.get("is_fisheye"))
     if not is_fisheye and (model not in PERSPECTIVE_MODELS or number("k4")):
         raise UserError(
-            f"{where}: the camera model {model}{' with k4' * bool(number('k4'))} is not supported. Undistort the images first."
+            f"{where}: the camera model {model}{' with k4' * bool(number('k4'))} is not supported. "
+            "Undistort the images first."
         )
     keys = ("k1", "k2", "k3", "k4") if is_fisheye else ("k1", "k2", "p1", "p2", "k3")
     distortion = (*(number(key) or 0.0 for key in keys), *[0.0] * (8 - len(keys)))

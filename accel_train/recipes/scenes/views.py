@@ -20,6 +20,7 @@ class Scene:
     train: list[View]
     val: list[View]
     test: list[View]
+    points: Tensor | None = None  # (N, 3), from structure from motion
 
 
 @dataclass(frozen=True)
