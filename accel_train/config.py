@@ -223,6 +223,7 @@ class Phase:
     run_id: str
     first_step: int
     history_mark: dict[str, Any] | None
+    seen_terms: list[str]
     later: dict[str, "Config"]
     """The phases to come that must have this one's parameters, so that their globs can be checked now."""
 

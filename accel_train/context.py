@@ -37,6 +37,7 @@ class RunState:
     evaluations_since_best: int = 0
     stopped_early: bool = False
     evaluated_step: int | None = None
+    seen_terms: list[str] = field(default_factory=list)
     owed: list[str] = field(default_factory=list)
     """Evaluations and drawings that are due at this step and not done: a signal may cut them short."""
     figures: dict[str, Any] = field(default_factory=dict)
@@ -149,6 +150,6 @@ class Run:
 
     def weights_info(self, model: nn.Module) -> WeightsInfo:
         shapes = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
-        resized = {name: built for name, built in self.built_shapes.items() if shapes.get(name, built) != built}
+        resized = {name: self.built_shapes.get(name) for name in shapes if shapes[name] != self.built_shapes.get(name)}
         settings, data_info = self.identity["settings"], dict(self.task.data_info)
         return WeightsInfo(settings, data_info, self.state.logged_step, asdict(self.progress), resized)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Literal, Union
 
+import torch
 import yaml
 
 from accel_train.config import Schedule
@@ -78,7 +79,10 @@ def field_values(cls: Any, values: Any, path: str) -> dict[str, Any]:
         name = str(key).replace("-", "_")
         if name not in fields:
             raise no_match("The setting", prefix + name, [prefix + known for known in fields])
-        arguments[name] = from_plain(fields[name], value, prefix + name)
+        default = getattr(cls, name, None)
+        # What has no plain form, like a function or a dtype, was stored by its name.
+        is_named = isinstance(value, str) and not isinstance(default, str | None) and to_plain(default) == value
+        arguments[name] = default if is_named else from_plain(fields[name], value, prefix + name)
     return arguments
 
 
@@ -148,6 +152,8 @@ def _from_scalar(kind: type, value: Any, path: str) -> Any:
         return str(value)
     if issubclass(kind, PurePath) and (is_number or isinstance(value, str | PurePath)):
         return kind(str(value))
+    if kind is torch.dtype and isinstance(dtype := getattr(torch, str(value).removeprefix("torch."), None), kind):
+        return dtype
     if kind not in (int, float) and isinstance(value, kind):
         return value
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}.get(kind, kind.__name__)

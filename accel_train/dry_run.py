@@ -1,5 +1,6 @@
 """--dry-run: one step, an evaluation, the pictures, a save and a reload, in a folder that is then removed."""
 
+import copy
 import dataclasses
 import logging
 import shutil
@@ -52,10 +53,11 @@ def dry_run(task: Task, config: Config, run: Loop) -> Generator[Step, None, None
             # Each launch stops after its step, so the next one must load the checkpoint to finish.
             for _ in range(len(planned) + 2):
                 if not peers.on_main(lambda: is_finished(folder)):
-                    for step in run(task, short):
+                    for step in run(own_task := copy.copy(task), short):  # as unused as in a new process
                         step.request_stop()
                         yield step
-            load_model(folder, planned[-1].task if planned else task)
+            if not planned:  # each later phase has loaded the export of the one before it
+                load_model(folder, own_task)
             peers.wait()
         finally:
             unfinished.discard(folder)

@@ -19,13 +19,13 @@ from accel_train.evaluation import draw_set, inference
 from accel_train.faults import explained
 from accel_train.files import file_name, write_text
 from accel_train.folder import RESULTS, read_record, update_record
-from accel_train.metrics import Measured, batches_of, measure, model_figures, on_device, per_sample, term_figures
+from accel_train.metrics import Measured, batches_of, call_on, measure, model_figures, per_sample, term_figures
 from accel_train.model import build_model
 from accel_train.phases import plan_phases
 from accel_train.reporting.media_files import write_media
 from accel_train.reporting.results import closing_summary, write_csv, write_results
 from accel_train.resuming import Origin
-from accel_train.settings import to_yaml
+from accel_train.settings import read_config_file, to_yaml
 from accel_train.startup import assemble, launch, lock_folder, output_folder
 from accel_train.task import Progress, Task, defines
 from accel_train.weights import host_copy, load_tensors, model_tensors, read_weights, write_tensors
@@ -35,13 +35,25 @@ log = logging.getLogger(__name__)
 EVAL_FOLDER = "eval"
 
 
+def _holds_run(folder: Path) -> bool:
+    record = read_record(folder)
+    return bool(record) and not record.get("is_evaluation") and (folder / "config.yaml").exists()
+
+
+def weights_to_evaluate(out: Path, init_from: Path | None) -> Path:
+    """The run in `out` outranks the weights that it started from."""
+    if _holds_run(out):
+        started_from = read_config_file(out / "config.yaml").get("init_from")
+        if init_from is None or (started_from and Path(started_from).resolve() == init_from.resolve()):
+            return out
+    if init_from is None:
+        raise UserError(f"--eval-only needs weights, and {out} holds no run. Give a run as --out, or --init-from PATH.")
+    return init_from.expanduser()
+
+
 def evaluate_only(task: Task, config: Config) -> None:
     out = output_folder(task, config)
-    record = read_record(out)
-    holds_run = bool(record) and not record.get("is_evaluation")
-    source = config.init_from or out
-    if not (config.init_from or holds_run):
-        raise UserError(f"--eval-only needs weights, and {out} holds no run. Give a run as --out, or --init-from PATH.")
+    holds_run, source = _holds_run(out), weights_to_evaluate(out, config.init_from)
     if config.eval.save_outputs and not defines(task, "predict_outputs"):
         raise UserError("--eval.save-outputs writes what the task's predict_outputs gives. Add that method.")
     info = pretrained.read_info(source)
@@ -127,7 +139,7 @@ def _save_metrics(run: Run, measured: Measured, progress: Progress, path: Path) 
 def _save_outputs(run: Run, model: nn.Module, name: str, folder: Path, batch: EvalBatch) -> None:
     with run.accelerator.autocast():
         outputs = per_sample(
-            "predict_outputs", run.task.predict_outputs(model, on_device(run, name, batch)), len(batch.indices)
+            "predict_outputs", call_on(run, name, batch, partial(run.task.predict_outputs, model)), len(batch.indices)
         )
     if other := [key for key, column in outputs.items() if not isinstance(column[0], Tensor)]:
         raise UserError(f"predict_outputs must give tensors, and {shortlist(other)} is none. Put names in metrics.")

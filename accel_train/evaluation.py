@@ -1,19 +1,20 @@
 """When a run validates, tests and draws, and with which weights."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from accel_train.backup import Backup
 from accel_train.best import BestModel
-from accel_train.buffers import BufferBackup
 from accel_train.context import Run
 from accel_train.data.batches import first_samples
 from accel_train.ema import Ema
-from accel_train.metrics import batches_of, measure, model_figures, on_device
+from accel_train.metrics import batches_of, call_on, measure, model_figures
 from accel_train.reporting.reporter import Reporter
 from accel_train.sharding import whole_parameters
 from accel_train.task import defines
@@ -23,8 +24,8 @@ from accel_train.task import defines
 def inference(run: Run, model: nn.Module) -> Iterator[None]:
     """Collective. Evaluation mode without gradients, with the buffers that would be exported; all undone after."""
     modes = {module: module.training for module in model.modules()}
-    buffers = BufferBackup(model)
-    buffers.take()
+    backup = Backup(run.task, model)
+    backup.take()
     for buffer in model.buffers() if run.peers.count > 1 else ():
         shared = buffer.contiguous()
         dist.broadcast(shared.reshape(-1).view(torch.uint8), src=0)  # as bytes: gloo lacks some types
@@ -34,7 +35,7 @@ def inference(run: Run, model: nn.Module) -> Iterator[None]:
         with torch.no_grad(), whole_parameters(run.sharded_root):
             yield
     finally:
-        buffers.restore()
+        backup.restore()
         for module, was_training in modes.items():
             module.training = was_training
 
@@ -100,14 +101,15 @@ class Evaluator:
         self._reporter.log_evaluation(figures)
         return is_new_best
 
+    def chosen_weights(self) -> AbstractContextManager[None]:
+        """The best ones where those are tracked, else the latest averaged ones."""
+        return self._ema.applied() if self._run.state.best_step is None else self.best.applied()
+
     def test(self) -> None:
-        """With the best weights, where they are tracked."""
         run = self._run
         if not run.data.test:
             return
-        with ExitStack() as stack:
-            stack.enter_context(self._ema.applied() if run.state.best_step is None else self.best.applied())
-            stack.enter_context(inference(run, self._model))
+        with self.chosen_weights(), inference(run, self._model):
             figures = self.figures(run.data.test, run.config.eval.samples if run.config.dry_run else None)
         if figures is not None:
             self._reporter.log_evaluation(figures)
@@ -141,5 +143,5 @@ def draw_set(run: Run, model: nn.Module, name: str, dataset: Any, write: Callabl
             if run.signals.received:
                 return
             with run.accelerator.autocast():
-                media = run.task.visualize(model, on_device(run, name, batch))
+                media = call_on(run, name, batch, partial(run.task.visualize, model))
             write(name, media, f"/{batch.number}" if batch.number else "")

@@ -44,9 +44,9 @@ def finish(
         raise Interrupted(run.signals.received)
     with ema.applied():
         export_weights(run, model, run.folder / "model.safetensors")
-        if defines(run.task, "export_files"):
-            with inference(run, model):
-                run.peers.on_main(lambda: reporter.log_media("final", _export_files(run, model)))
+    if defines(run.task, "export_files"):
+        with evaluator.chosen_weights(), inference(run, model):
+            run.peers.on_main(lambda: reporter.log_media("final", _export_files(run, model)))
     run.peers.on_main(lambda: _write_results(run, reporter))
     run.is_finished = True
     unfinished.discard(run.top)
@@ -95,6 +95,7 @@ def _write_results(run: Run, reporter: Reporter) -> None:
     reporter.conclude(results)
     write_results(run.folder, results, run.data.val | run.data.test, with_report=run.phase is None)
     ending = {"first_step": state.first_step, "last_step": state.logged_step, "history": reporter.history.mark()}
+    ending |= {"seen_terms": state.seen_terms, "stopped_early_at": state.logged_step if state.stopped_early else None}
     update_record(run.folder, finished=True, identity=run.identity, **ending)
     if run.phase is None and not run.config.dry_run:
         log.info(closing_summary(run.folder, results))

@@ -14,9 +14,9 @@ import tyro
 
 from accel_train import pretrained
 from accel_train.config import Config
-from accel_train.conversion import field_values, flatten, from_plain, parse_value, public_fields, to_plain
+from accel_train.conversion import field_values, flag_name, flatten, from_plain, parse_value, public_fields, to_plain
 from accel_train.errors import UserError, no_match
-from accel_train.folder import read_record
+from accel_train.eval_only import weights_to_evaluate
 from accel_train.lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
 from accel_train.settings import ONE_OFF, apply_layers, nest, overlay, read_config_file, without_hidden
 from accel_train.task import Task
@@ -29,14 +29,15 @@ def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> t
     given = _group_flags(arguments)
     paths = [Path(path).expanduser() for path in given.pop("--config", [])]
     layers = [(path, read_config_file(path)) for path in paths]
-    stored = _stored_settings(given)
-    named = [layer.pop("recipe", None) for _, layer in layers]
+    named = reference or next(filter(None, [layer.pop("recipe", None) for _, layer in reversed(layers)]), None)
+    stored = {}
+    if "--eval-only" in given or any(layer.get("eval_only") for _, layer in layers):
+        places = {key: value for _, layer in layers for key, value in layer.items() if key in ("out", "init_from")}
+        places |= {key: given[flag_name(key)][0] for key in ("out", "init_from") if given.get(flag_name(key))}
+        out = places.get("out") or Path("runs") / task_name(_task_class(named or default_task))
+        stored = _stored_settings(Path(out).expanduser(), places.get("init_from"))
     # A stored run names its task too, but only a recipe is taken from there: loading a run never runs its code.
-    chosen = (
-        reference or next(filter(None, reversed(named)), None) or (stored.get("recipe") in RECIPES and stored["recipe"])
-    )
-    chosen = chosen or default_task
-    cls = check_task_class(chosen) if isinstance(chosen, type) else find_task(str(chosen))
+    cls = _task_class(named or (stored.get("recipe") in RECIPES and stored["recipe"]) or default_task)
     if is_same_task(stored.pop("recipe", None), cls):
         layers.insert(0, (Path("the stored run"), stored))
 
@@ -66,7 +67,7 @@ def _group_flags(arguments: list[str]) -> dict[str, list[str]]:
         elif mentions:
             mentions[-1][1].append(argument)
         else:
-            raise UserError(f"Cannot read {argument!r}: flags begin with two dashes. See --help.")
+            raise UserError(f"Cannot read {argument!r}: name one task first, and then only flags. See --help.")
     grouped: dict[str, list[str]] = {}
     adding_up = {flag for flag, kind in _flag_types(Config).items() if typing.get_origin(kind) in (dict, tuple)}
     for flag, values in mentions:
@@ -85,15 +86,14 @@ def _flag_types(cls: Any, prefix: str = "--") -> dict[str, Any]:
     return types
 
 
-def _stored_settings(given: Mapping[str, list[str]]) -> dict[str, Any]:
+def _task_class(reference: Any) -> type[Task]:
+    return check_task_class(reference) if isinstance(reference, type) else find_task(str(reference))
+
+
+def _stored_settings(out: Path, init_from: str | None) -> dict[str, Any]:
     """--eval-only builds the model as it was trained, without its flags being typed again."""
-    if "--eval-only" not in given:
-        return {}
-    settings: dict[str, Any] = {}
-    if given.get("--init-from"):
-        settings = dict(pretrained.read_info(Path(given["--init-from"][0]).expanduser()).config)
-    elif given.get("--out") and (record := read_record(out := Path(given["--out"][0]).expanduser())):
-        settings = read_config_file(out / "config.yaml") if not record.get("is_evaluation") else {}
+    source = weights_to_evaluate(out, Path(init_from) if init_from else None)
+    settings = read_config_file(out / "config.yaml") if source == out else dict(pretrained.read_info(source).config)
     dropped = (
         *ONE_OFF,
         "format_version",

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from accel_train.buffers import BufferBackup
+from accel_train.backup import Backup
 from accel_train.context import Run
 from accel_train.data.batches import cloned, map_leaves, to_device
 from accel_train.data.loading import MicroBatch
 from accel_train.errors import no_match
 from accel_train.objective import Weighing, check_terms
 from accel_train.patterns import plain_name
-from accel_train.task import Progress, defines
+from accel_train.task import Progress
 
 
 class GradientAnalysis:
@@ -35,9 +35,8 @@ class GradientAnalysis:
         run, every = self._run, self._run.config.log.gradients_every
         if not every or (progress.step + 1) % every:
             return {}
-        buffers, task_state = BufferBackup(self._model), run.task.state_dict()
-        buffers.take()
-        task_state = cloned(task_state)
+        backup = Backup(run.task, self._model)
+        backup.take()
         totals: dict[str, Tensor] = {}
         moments = []
         for micro, weighing in zip(micro_batches, weighings, strict=True):
@@ -46,9 +45,7 @@ class GradientAnalysis:
                 moments.append(_moments(gradients))
             else:
                 totals |= {term: totals.get(term, 0) + gradient for term, gradient in gradients.items()}
-        buffers.restore()
-        if defines(run.task, "load_state_dict"):
-            run.task.load_state_dict(task_state)
+        backup.restore()
         if self._module:
             return _figures([part for process in run.peers.gather(moments) for part in process])
         size = sum(p.numel() for p in self._model.parameters() if p.requires_grad)

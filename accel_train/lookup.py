@@ -1,22 +1,29 @@
 """Find a task by its recipe name or as `file.py:Class`, and import only that one."""
 
 import dataclasses
+import difflib
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import logging
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from accel_train.errors import UserError, no_match
 from accel_train.task import Task
+
+log = logging.getLogger(__name__)
 
 RECIPES = {
     "radiance": ("Radiance", "a radiance field from posed images"),
     "surface": ("Surface", "a mesh from posed photos, by Neuralangelo's method"),
     "sdf": ("Sdf", "a mesh as a neural distance field with levels of detail"),
+    "multiview": ("Multiview", "cameras, depth and points from a few images, in VGGT's shape"),
+    "motion": ("Motion", "full-body motion from six body-worn sensors, by diffusion"),
     "text": ("LanguageModel", "a small GPT, or a Hugging Face model, on a text file"),
 }
 
@@ -28,7 +35,7 @@ def find_task(reference: str) -> type[Task]:
     if not file.endswith(".py"):
         error = no_match("The recipe", reference, RECIPES)
         raise UserError(f"{error} Name a task of your own as path/to/file.py:Class.")
-    module = import_file(Path(file))
+    module = _import_file(Path(file))
     tasks = {k: v for k, v in vars(module).items() if isinstance(v, type) and issubclass(v, Task) and v is not Task}
     own = [task for task in tasks.values() if task.__module__ == module.__name__]
     if not name and len(own) == 1:
@@ -41,7 +48,7 @@ def find_task(reference: str) -> type[Task]:
     raise UserError(f"{file} {problem}. Its tasks: {', '.join(tasks)}. Name one like {file}:{next(iter(tasks))}.")
 
 
-def import_file(path: Path) -> ModuleType:
+def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise UserError(f"The task file {path} does not exist. Check the path; it is relative to {Path.cwd()}.")
     path = path.resolve()
@@ -78,6 +85,14 @@ def check_task_class(cls: type[Task]) -> type[Task]:
     return cls
 
 
+def warn_of_misspelt_methods(cls: type[Task]) -> None:
+    unused = [name for name in vars(Task) if getattr(cls, name) is getattr(Task, name) and name[0] != "_"]
+    for name in dir(cls):
+        if inspect.isfunction(getattr(cls, name)) and not hasattr(Task, name) and name[0] != "_":
+            for meant in difflib.get_close_matches(name, unused, n=1, cutoff=0.86):
+                log.warning(f"The loop never calls {cls.__name__}.{name}. Did you mean {meant}?")
+
+
 def task_name(cls: type[Task]) -> str:
     """The recipe's name, or the class's."""
     package = cls.__module__.split(".")
@@ -93,6 +108,13 @@ def task_file(cls: type[Task]) -> Path | None:
     except (TypeError, OSError):
         return None
     return path if path.is_file() else None
+
+
+def copied_loop(cls: type[Task]) -> Any:
+    """The loop that `accel-train new` put beside the task, if there is one."""
+    file = task_file(cls)
+    is_copy = file and (copy := file.with_name("loop.py")).is_file() and b"accel_train.parts" in copy.read_bytes()
+    return _import_file(copy).train if is_copy else None
 
 
 def task_reference(cls: type[Task]) -> str:

@@ -62,7 +62,6 @@ def train(task: Task, config: Config) -> Generator[Step, None, None]:
                 objective = wrap_objective(run, model)  # collective
                 optimizers.follow_model()
                 ema.follow_model()
-                guard.follow_model()
             optimizers.set_schedules(progress)
 
             # Each micro-batch's means are weighed by its share of the global batch's counts.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,21 @@ def batches_of(run: Run, name: str, dataset: Any, limit: int | None, batch_size:
     return EvalBatches(run.task, name, dataset, batch_size, limit, run.config.seed)
 
 
-def on_device(run: Run, name: str, batch: EvalBatch) -> Any:
-    """The key holds no step, so that two evaluations see the same noise."""
-    seed_generators(derive_key(run.config.seed, "eval use", name, batch.number), run.accelerator.device)
-    return to_device(batch.batch, run.accelerator.device)
+def call_on(run: Run, name: str, batch: EvalBatch, method: Callable[[Any], Any]) -> Any:
+    """A method of the task, on the batch on the device: without gradients, unless it takes derivatives itself."""
+
+    def call() -> Any:
+        # The key holds no step, so that two evaluations see the same noise.
+        seed_generators(derive_key(run.config.seed, "eval use", name, batch.number), run.accelerator.device)
+        return method(to_device(batch.batch, run.accelerator.device))
+
+    try:
+        return call()
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        return call()
 
 
 def measure(
@@ -76,10 +88,12 @@ def _values(run: Run, model: nn.Module, name: str, batch: EvalBatch, progress: P
     task, size = run.task, len(batch.indices)
     if defines(task, "metrics"):
         with run.accelerator.autocast():
-            return per_sample("metrics", task.metrics(model, on_device(run, name, batch)), size)
+            return per_sample("metrics", call_on(run, name, batch, partial(task.metrics, model)), size)
     counts = take_counts(task, batch.batch)
     with run.accelerator.autocast():
-        terms = check_terms(task.losses(model, on_device(run, name, batch), progress), run.accelerator.device)
+        terms = check_terms(
+            call_on(run, name, batch, lambda moved: task.losses(model, moved, progress)), run.accelerator.device
+        )
     return {term: (value.item(), counts.get(term, size)) for term, value in terms.items()}
 
 
@@ -92,7 +106,7 @@ def per_sample(method: str, values: Any, size: int) -> dict[str, Any]:
         if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
             is_alike = all(item.shape == value[0].shape for item in value)
             value = torch.stack(list(value)) if is_alike else [item.cpu() for item in value]
-        elif isinstance(value, list | tuple | np.ndarray) and np.asarray(value).dtype.kind in "biuf":
+        elif isinstance(value, list | tuple | np.ndarray) and _are_numbers(value):
             value = torch.from_numpy(np.array(value))
         shape = tuple(value.shape) if isinstance(value, Tensor) else (len(value),) if hasattr(value, "__len__") else ()
         if shape[:1] != (size,):
@@ -104,6 +118,13 @@ def per_sample(method: str, values: Any, size: int) -> dict[str, Any]:
             value = value.to("cpu", torch.float32 if value.dtype in (torch.bfloat16, torch.half) else None, copy=True)
         checked[name] = value if isinstance(value, Tensor) else list(value)
     return checked
+
+
+def _are_numbers(values: Any) -> bool:
+    try:
+        return np.asarray(values).dtype.kind in "biuf"
+    except ValueError:  # lists of unequal lengths
+        return False
 
 
 def _summarized(run: Run, batches: list[dict[str, Any]]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Build the task's model, start it from stored weights, freeze parts of it, and notice when it changes shape."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from accel_train.settings import build_task
 from accel_train.task import Progress, Task, defines
 from accel_train.weights import host_copy, load_tensors, model_tensors, save_weights
 
+log = logging.getLogger(__name__)
+
 
 def call_build_model(task: Task, data_info: Mapping[str, Any]) -> nn.Module:
     object.__setattr__(task, "data_info", data_info)  # the task may be a frozen dataclass
@@ -34,7 +37,8 @@ def build_model(run: Run) -> nn.Module:
     task, config, checkpoint, device = run.task, run.config, run.checkpoint, run.accelerator.device
     seed_generators(config.seed, device)  # the plain seed: the weights are those of torch.manual_seed(seed)
     model = call_build_model(task, _data_info(run))
-    run.built_shapes = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
+    model_tensors(model)  # which refuses what could not be saved
+    run.built_shapes = {plain_name(name): list(tensor.shape) for name, tensor in model.state_dict().items()}
     if config.init_from and (checkpoint is None or checkpoint.left_out):
         pretrained.init_from(model, config.init_from, config.init_strict)
     if config.distributed.sync_batch_norm and run.peers.count > 1:
@@ -71,6 +75,11 @@ def _data_info(run: Run) -> Mapping[str, Any]:
     if run.config.init_from and run.config.init_strict:
         info = pretrained.read_info(run.config.init_from)
         if is_same_task(info.config.get("recipe"), type(run.task)):
+            if other := [key for key, value in run.data.info.items() if info.data_info.get(key) != value]:
+                log.warning(
+                    f"The data gives another {shortlist(other)} than {run.config.init_from} was trained with. "
+                    "The model keeps the stored one; --no-init-strict builds it for this data instead."
+                )
             return info.data_info
     return run.data.info
 

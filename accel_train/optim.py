@@ -85,6 +85,7 @@ class Optimizers(torch.optim.Optimizer):
             self._restore_own_groups(old_groups)
 
     def set_schedules(self, progress: Progress) -> None:
+        self.scheduled = {}
         for option, schedule in self._schedules.items():
             scale = factor(schedule, progress)
             for number, (group, peaks) in enumerate(zip(self.param_groups, self._peaks, strict=True)):

@@ -22,6 +22,7 @@ from accel_train.finishing import move_export
 from accel_train.folder import RESULTS, add_notice, is_finished, read_record, set_aside, start_over, update_record
 from accel_train.plan import split_batch
 from accel_train.reporting.results import closing_summary, write_results
+from accel_train.resuming import find_origin, has_gone_back, is_kin
 from accel_train.settings import LENGTHS, apply_layers, describe, nest, overlay, to_yaml
 from accel_train.startup import launch, lock_folder
 from accel_train.steps import Step
@@ -108,7 +109,7 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
         names = [phase.name for phase in phases]
         first = names.index(record.get("first_phase") or names[0])
 
-        ending: dict[str, Any] = {"last_step": 0, "history": None}
+        ending: dict[str, Any] = {"last_step": 0, "history": None, "seen_terms": []}
         for number, phase in list(enumerate(phases))[first:]:
             folder = top / "phases" / phase.name
             later = [top / "phases" / name for name in list(config.phases)[number + 1 :]]
@@ -116,7 +117,9 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
             alike = {
                 p.name: p.config for p in itertools.takewhile(lambda p: p.config.init_strict, phases[number + 1 :])
             }
-            place = Phase(phase.name, top, record["run_id"], ending["last_step"], ending["history"], alike)
+            place = Phase(
+                phase.name, top, record["run_id"], ending["last_step"], ending["history"], ending["seen_terms"], alike
+            )
             own = dataclasses.replace(phase.config, _phase=place)
             if number:
                 earlier = top / "phases" / names[number - 1]
@@ -150,6 +153,7 @@ def _is_done(folder: Path, task: Task, config: Config) -> bool:
 def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) -> dict[str, Any]:
     names, record = [phase.name for phase in phases], read_record(top)
     if config.fresh:
+        find_origin(config, top, {})  # which refuses to move the weights to start from
         for phase in phases:
             prepare_remote(phase.config, top / "phases" / phase.name, set_aside_after=0)
         start_over(top)
@@ -162,12 +166,13 @@ def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) ->
                 f"{top} has been through the phases {', '.join(order)}; this launch has {', '.join(config.phases)}. "
                 "Phases can only be added at the end. Add --fresh to start over, or choose another --out."
             )
-    if config.resume and read_record(top).get("resumed_from") != str(config.resume.resolve()):
+    if config.resume and not has_gone_back(config, read_record(top), describe(task, config)):
         _go_back(config, top, phases)
+        update_record(top, resumed_from=[str(config.resume.resolve()), describe(task, config)])
     elif not (config.fresh or record) and config.checkpoint.remote:  # an empty disk takes up the mirrored run's id
         prepare_remote(phases[0].config, top / "phases" / names[0] / "checkpoints")
-        for path in list_checkpoints(top / "phases" / names[0] / "checkpoints")[-1:]:
-            update_record(top, run_id=open_checkpoint(path).manifest["run_id"])
+        if mirrored := read_record(top / "phases" / names[0]):
+            update_record(top, run_id=mirrored["run_id"])
     record = update_record(top, phases=list(config.phases))
     if not _has_begun([top / "phases" / name for name in names]):
         write_text(top / "config.yaml", to_yaml(describe(task, config)))
@@ -176,10 +181,11 @@ def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) ->
 
 def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
     assert config.resume
-    names, manifest = [phase.name for phase in phases], open_checkpoint(config.resume).manifest
+    names, checkpoint = [phase.name for phase in phases], open_checkpoint(config.resume)
+    manifest = checkpoint.manifest
     if manifest["phase"] not in names:
         raise no_match(f"The phase of --resume {config.resume},", str(manifest["phase"]), names)
-    if _has_begun(list(top.glob("phases/*"))) and read_record(top).get("run_id") != manifest["run_id"]:
+    if _has_begun(list(top.glob("phases/*"))) and not is_kin(read_record(top), checkpoint):
         raise UserError(f"--out {top} holds another run than --resume {config.resume}. Choose a new --out.")
     later = phases[names.index(manifest["phase"]) + 1 :]
     for phase in later:
@@ -188,7 +194,7 @@ def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
     set_aside(
         top, [*(f"phases/{phase.name}" for phase in later), *outcome], f"after-step-{manifest['weights']['step']}"
     )
-    update_record(top, resumed_from=str(config.resume.resolve()), first_phase=manifest["phase"], finished=False)
+    update_record(top, parent_id=manifest["run_id"], first_phase=manifest["phase"], finished=False)
 
 
 def _conclude(task: Task, config: Config, top: Path, last: Path) -> None:

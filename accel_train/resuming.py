@@ -26,22 +26,35 @@ class Origin:
     """By --resume, and for the first time: after a kill, the same command must not go back again."""
 
 
-def find_origin(config: Config, folder: Path) -> Origin:
+def find_origin(config: Config, folder: Path, settings: dict[str, Any]) -> Origin:
     if config.fresh:
+        if config.init_from and config.init_from.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"--fresh would move --init-from {config.init_from} away. Choose another --out.")
         return Origin()
     record = read_record(folder)
     if record.get("phases") or record.get("is_evaluation"):
         held = "a run in phases, and this launch has none" if record.get("phases") else "an evaluation"
         raise UserError(f"{folder} holds {held}. Add --fresh to set it aside, or choose another --out.")
-    if config.resume and record.get("resumed_from") != str(config.resume.resolve()):
+    if config.resume and not has_gone_back(config, record, settings):
         checkpoint = store.open_checkpoint(config.resume)
-        if store.list_checkpoints(folder / "checkpoints") and record.get("run_id") != checkpoint.manifest["run_id"]:
+        if store.list_checkpoints(folder / "checkpoints") and not is_kin(record, checkpoint):
             raise UserError(f"--out {folder} holds another run than --resume {config.resume}. Choose a new --out.")
         return Origin(checkpoint, checkpoint.manifest["identity"], is_named=True)
     if is_finished(folder):
         return Origin(None, record["identity"], is_finished=True)
     newest = latest_checkpoint(config, folder)
     return Origin(newest, newest.manifest["identity"]) if newest else Origin()
+
+
+def has_gone_back(config: Config, record: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """Whether this very command has carried out its --resume already."""
+    source, earlier = record.get("resumed_from") or (None, None)
+    assert config.resume
+    return source == str(config.resume.resolve()) and not changes.changed_settings(earlier, settings)
+
+
+def is_kin(record: dict[str, Any], checkpoint: Checkpoint) -> bool:
+    return checkpoint.manifest["run_id"] in (record.get("run_id"), record.get("parent_id"))
 
 
 def latest_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
@@ -68,11 +81,13 @@ def begin(config: Config, folder: Path, origin: Origin, identity: dict[str, Any]
         prepare_remote(config, folder / "checkpoints", set_aside_after=0)
         start_over(folder)
 
-    known_id = config._phase.run_id if config._phase else origin.checkpoint and origin.checkpoint.manifest["run_id"]
-    is_new_branch = origin.is_named and not read_record(folder)
-    record = update_record(folder, finished=False, **({"run_id": known_id} if known_id and not is_new_branch else {}))
+    ids = {"run_id": config._phase.run_id} if config._phase else {}
+    if origin.checkpoint and not is_kin(read_record(folder), origin.checkpoint):
+        ids = {"parent_id" if origin.is_named else "run_id": origin.checkpoint.manifest["run_id"]} | ids
+    record = update_record(folder, finished=False, **ids)
     if origin.is_named and origin.checkpoint:
         origin = Origin(_go_back(config, folder, origin.checkpoint), origin.identity)
+        update_record(folder, resumed_from=[str(config.resume and config.resume.resolve()), identity["settings"]])
     if config._phase:
         update_record(config._phase.top, finished=False)
     store.remove_partials(folder)
@@ -109,6 +124,6 @@ def _go_back(config: Config, folder: Path, named: Checkpoint) -> Checkpoint:
         *read_record(folder).get("exports", []),
     ]
     kept = set_aside(folder, [*reversed(later), *outcome], f"after-step-{step}")
-    update_record(folder, resumed_from=str(config.resume.resolve()), has_had_checkpoint=True)
+    update_record(folder, has_had_checkpoint=True)
     add_notice(folder, step, f"going on from {config.resume}." + (f" What came after it is in {kept}." if kept else ""))
     return Checkpoint(checkpoints / store.checkpoint_name(step), named.manifest)

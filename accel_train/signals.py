@@ -4,7 +4,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -15,6 +14,10 @@ from accel_train.errors import Interrupted
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 ORPHAN_GRACE_SECONDS = 120.0
+
+
+_listening: list["StopSignals"] = []
+"""A phase listens within the run that it is part of."""
 
 
 class StopSignals:
@@ -32,12 +35,14 @@ class StopSignals:
         if threading.current_thread() is threading.main_thread():
             self._previous = {number: signal.signal(number, self._handle) for number in STOP_SIGNALS}
         closed = threading.Event()
+        _listening.append(self)
         if launcher.is_launched():
             threading.Thread(target=self._watch_launcher, args=(closed,), daemon=True).start()
         try:
             yield
         finally:
             closed.set()
+            _listening.remove(self)
             if threading.current_thread() is threading.main_thread():
                 for number, handler in self._previous.items():
                     signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -62,9 +67,7 @@ class StopSignals:
             if closed.wait(0.1):
                 return
         self.received = self.received or signal.SIGHUP
-        deadline = time.monotonic() + ORPHAN_GRACE_SECONDS
         # With nothing to save, go now: an orphan that waits for its peers could join those of the next launch.
-        while self.has_work_to_save and time.monotonic() < deadline:
-            if closed.wait(0.1):
-                return
+        if any(other.has_work_to_save for other in _listening) and closed.wait(ORPHAN_GRACE_SECONDS):
+            return
         os._exit(128 + signal.SIGHUP)

@@ -20,7 +20,7 @@ from accel_train.errors import UserError
 from accel_train.faults import explained
 from accel_train.files import sha256
 from accel_train.folder import locked, read_record
-from accel_train.lookup import check_task_class, task_file, task_name
+from accel_train.lookup import check_task_class, task_file, task_name, warn_of_misspelt_methods
 from accel_train.plan import split_batch, total_steps
 from accel_train.reporting.logs import Logs
 from accel_train.reporting.trackers import check_trackers
@@ -86,6 +86,7 @@ def assemble(task: Task, launched: Launch, origin: Origin) -> Run:
     accelerator.gradient_accumulation_steps = split.accumulation
     settings = describe(task, config)  # now, before the task's methods can change its fields
 
+    warn_of_misspelt_methods(type(task))
     seed_generators(derive_key(config.seed, "data"), accelerator.device)
     data = check_splits(task, peers.local_main_first(task.build_data))
     if any(lengths != data.lengths() for lengths in peers.gather(data.lengths())):
@@ -95,7 +96,7 @@ def assemble(task: Task, launched: Launch, origin: Origin) -> Run:
     steps, file = total_steps(config, loader.epoch_length), task_file(type(task))
     identity: dict[str, Any] = {"settings": settings, "data": data.lengths(), "total_steps": steps}
     identity |= {"micro_batch_size": split.micro_batch_size, "task_file": sha256(file) if file else None}
-    state = RunState(first_step=phase.first_step if phase else 0)
+    state = RunState(first_step=phase.first_step, seen_terms=phase.seen_terms) if phase else RunState()
     parts = (accelerator, peers, launched.signals, launched.cleanup, launched.folder)
     return Run(task, config, *parts, "", identity, data, loader, steps, state)
 
@@ -107,7 +108,7 @@ def open_run(task: Task, config: Config) -> Iterator[Run]:
     with launch(task, config) as launched, explained(launched.config) as faults:
         config, folder, peers = launched.config, launched.folder, launched.peers
         lock_folder(launched)
-        origin = peers.on_main(lambda: find_origin(config, folder))
+        origin = peers.on_main(lambda: find_origin(config, folder, describe(task, config)))
         if origin.identity:  # before the data is read, which may take long
             differences = changes.changed_settings(origin.identity["settings"], describe(task, config))
             changes.refuse_or_accept(differences, folder, config.accept_changes)
@@ -138,8 +139,10 @@ def _adopt(run: Run, origin: Origin) -> None:
         return
     run.checkpoint, run.state = origin.checkpoint, RunState(**origin.checkpoint.manifest["state"])
     state, before = run.state, origin.checkpoint.manifest["identity"]
-    if state.stopped_early and changes.is_longer(before, run.identity):
-        state.stopped_early, state.evaluations_since_best = False, 0
+    # A signal may have cut the deciding evaluation short: then the checkpoint still owes it, and the record knows.
+    has_stopped_here = state.stopped_early or read_record(run.folder).get("stopped_early_at") == state.logged_step
+    if has_stopped_here and changes.is_longer(before, run.identity):
+        state.stopped_early, state.evaluations_since_best = False, -state.owed.count("validate")
     if any(before["settings"]["eval"][key] != run.identity["settings"]["eval"][key] for key in ("best", "direction")):
         state.best_value, state.best_step, state.evaluations_since_best = None, None, 0
     log.info(f"Resuming from {origin.checkpoint.path}")

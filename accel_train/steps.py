@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_train.buffers import BufferBackup
+from accel_train.backup import Backup
 from accel_train.context import Run
 from accel_train.data.loading import MicroBatch
 from accel_train.errors import UserError, shortlist
 from accel_train.objective import Weighing
 from accel_train.sharding import gathered, local_part
-from accel_train.task import Progress
+from accel_train.task import Progress, defines
 
 log = logging.getLogger(__name__)
 
@@ -72,14 +72,13 @@ class StepGuard:
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._model = run, model
-        self.follow_model()
-
-    def follow_model(self) -> None:
-        self._buffers = BufferBackup(self._model)
-        self._parameters = list(self._model.parameters())
+        self._may_change = defines(run.task, "before_step")
+        self._backup, self._parameters = Backup(run.task, model), list(model.parameters())
 
     def begin(self) -> None:
-        self._buffers.take()
+        if self._may_change:
+            self._parameters = list(self._model.parameters())
+        self._backup.take()
         self._passes: list[tuple[MicroBatch, Weighing, dict[str, Tensor]]] = []
 
     def add(self, micro: MicroBatch, weighing: Weighing, terms: dict[str, Tensor]) -> None:
@@ -122,7 +121,7 @@ class StepGuard:
 
     def _skip(self, culprits: list[tuple[str, MicroBatch]]) -> None:
         run, state, scaler = self._run, self._run.state, self._run.accelerator.scaler
-        self._buffers.restore()
+        self._backup.restore()
         state.skipped_steps += 1
         own = [f"{what} on {_name_samples([micro])}" for what, micro in culprits]
         everyone = run.peers.gather((own, [micro._replace(batch=None) for micro, _, _ in self._passes]))

@@ -19,7 +19,7 @@ class TermNames:
         self._run = run
         self.seen: set[str] = set()
         self.counted: set[str] = set()
-        self._are_checked = run.state.step > 0
+        self._are_checked, self._verdict_step = False, run.state.step + STEPS_TO_SEE_TERMS
         defaults = overlay(Config(), run.task.default_settings())
         self._from_task = {*defaults.loss_weights, *defaults.loss_schedules}
         for phase in defaults.phases.values():
@@ -29,9 +29,15 @@ class TermNames:
         """Collective. No checkpoint is written meanwhile, so that the mended command starts cleanly."""
         return not self._are_checked and bool(self._unknown())
 
+    def pool(self) -> list[str]:
+        """Collective. The terms that any process has seen in any launch, which checkpoints keep."""
+        state = self._run.state
+        state.seen_terms = sorted(set(state.seen_terms).union(*self._run.peers.gather(self.seen)))
+        return state.seen_terms
+
     def _unknown(self) -> list[UserError]:
         config = self._run.config
-        known = self._from_task.union(*self._run.peers.gather(self.seen))
+        known = self._from_task.union(self.pool())
         named = {"--loss-weights": list(config.loss_weights), "--loss-schedules": list(config.loss_schedules)}
         unknown = [(flag, term) for flag, terms in named.items() for term in terms if term not in known]
         return [no_match(f"{flag}: the term", term, sorted(known)) for flag, term in unknown]
@@ -39,12 +45,12 @@ class TermNames:
     def check(self) -> None:
         """Collective, after each step."""
         run = self._run
-        if self._are_checked or (run.state.step < STEPS_TO_SEE_TERMS and not run.is_trained):
+        if self._are_checked or (run.state.step < self._verdict_step and not run.is_trained):
             return
         self._are_checked = True
         for error in self._unknown():
             if not run.config.dry_run:
                 raise error
             log.warning(f"{error} That is fine only if the term comes in a later step.")
-        for term in sorted(self.counted - self.seen):
-            log.warning(f"{no_match('counts: the term', term, sorted(self.seen))} So far it weighs nothing.")
+        for term in sorted(self.counted.difference(run.state.seen_terms)):
+            log.warning(f"{no_match('counts: the term', term, run.state.seen_terms)} So far it weighs nothing.")

@@ -28,8 +28,8 @@ class WeightsInfo:
     data_info: dict[str, Any] = field(default_factory=dict)
     step: int = 0
     progress: dict[str, Any] = field(default_factory=dict)
-    resized: dict[str, list[int]] = field(default_factory=dict)
-    """The tensors that training gave another shape, with the shape that `build_model` gave them."""
+    resized: dict[str, list[int] | None] = field(default_factory=dict)
+    """The tensors that training gave another shape, with the shape that `build_model` gave them, if any."""
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -101,9 +101,24 @@ class Misfit:
         return "\n".join(f"  {kind}: {shortlist(names, limit)}" for kind, names in kinds.items() if names)
 
 
+def _match_buffers(model: nn.Module, stored: Mapping[str, Any], resizable: Collection[str]) -> None:
+    """Training may have made a buffer, or given two that began as one tensor a value each."""
+    modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+    groups = _tied_groups(model)
+    known = {name for names, _ in groups for name in names}
+    made = [name for name in resizable if name in stored and name not in known]
+    parted = [name for names, _ in groups for name in [name for name in names if name in stored][1:]]
+    device = groups[0][1].device if groups else None
+    for name in made + parted:
+        owner, _, leaf = name.rpartition(".")
+        if owner in modules and leaf not in modules[owner]._parameters:
+            modules[owner].register_buffer(leaf, stored[name].to(device, copy=True))
+
+
 @torch.no_grad()
 def load_tensors(model: nn.Module, stored: Mapping[str, Any], resizable: Collection[str] = ()) -> Misfit:
     """Load what fits, and say what did not. The `resizable` tensors take their shape from the file."""
+    _match_buffers(model, stored, resizable)
     misfit, known = Misfit([], [], []), set()
     fitting: dict[str, Tensor] = {}
     for names, target in _tied_groups(model):

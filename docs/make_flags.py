@@ -23,7 +23,8 @@ those in other units below it."""
 
 
 def table(title, cls, prefix):
-    body = ast.parse(inspect.getsource(cls)).body[0].body
+    sources = [inspect.getsource(base) for base in cls.__mro__ if dataclasses.is_dataclass(base)]
+    body = [statement for source in sources for statement in ast.parse(source).body[0].body]
     meanings = {
         field.target.id: text.value.value
         for field, text in itertools.pairwise(body)

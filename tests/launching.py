@@ -1,12 +1,16 @@
 """Run the product: in this process where a real one adds nothing, else as real processes."""
 
 import json
+import multiprocessing
 import os
+import resource
+import runpy
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -57,31 +61,63 @@ def launcher(config, *options):
     return [sys.executable, "-m", "accelerate.commands.launch", *file, "--main_process_port", free_port(), *options]
 
 
-class Job:
-    """Real processes. Several start through `accelerate launch` only if asked: a launcher costs seconds."""
+def _run_script(arguments, environment, log, folder, file_limit):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
+    if file_limit:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
+    sys.argv = arguments
+    sys.path.insert(0, str(Path(arguments[0]).parent))
+    runpy.run_path(arguments[0], run_name="__main__")
 
-    def __init__(self, task, out, flags="", processes=1, via=None, env=None, script=ROOT / "train.py", **popen):
+
+class Forked:
+    """Like `Popen`, from a server that has only done the imports: they would take most of each launch's time."""
+
+    def __init__(self, *arguments):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["accel_train.loop", "torch._dynamo", "torch.utils.tensorboard"])
+        self.process = context.Process(target=_run_script, args=arguments)
+        self.process.start()
+        self.pid, self.kill = self.process.pid, self.process.kill
+
+    def poll(self):
+        return self.process.exitcode
+
+    def wait(self, seconds=None):
+        self.process.join(seconds)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("train.py", seconds)
+        return self.poll()
+
+
+class Job:
+    """Real processes. They start through an interpreter or a launcher only `via` one, since that costs seconds."""
+
+    def __init__(self, task, out, flags="", processes=1, via=None, env=None, script=ROOT / "train.py", file_limit=None):
         self.marks, self.count = Path(tempfile.mkdtemp(prefix="marks-")), processes
         self.log = self.marks / "output"
-        environment = {**os.environ, "MARKS": str(self.marks), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-        environment = {key: value for key, value in (environment | (env or {})).items() if value is not None}
-        places = [{}]
-        if processes > 1 and not via:
-            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": processes}
-            places = [shared | {"RANK": n, "LOCAL_RANK": n, "LOCAL_WORLD_SIZE": processes} for n in range(processes)]
-        command = [*map(str, via or [sys.executable]), str(script), *words(task, out, flags)]
-        with self.log.open("ab") as log:
-            self.processes = [
-                subprocess.Popen(
-                    command,
-                    env={key: str(value) for key, value in (environment | place).items()},
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                    **popen,
-                )
-                for place in places
-            ]
+        self.log.touch()
+        environment = {**os.environ, "MARKS": self.marks, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""} | (
+            env or {}
+        )
+        environment = {key: str(value) for key, value in environment.items() if value is not None}
+        arguments = [str(script), *words(task, out, flags)]
+        if via:
+            with self.log.open("ab") as log:
+                command = [*map(str, via), *arguments]
+                self.processes = [
+                    subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+                ]
+            return
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(processes)}
+        places = [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)] if processes > 1 else [{}]
+        self.processes = [Forked(arguments, environment | place, self.log, os.getcwd(), file_limit) for place in places]
 
     @property
     def output(self):
@@ -92,8 +128,11 @@ class Job:
         return [tuple(map(int, path.read_text().split())) for path in sorted(self.marks.glob("process-*"))]
 
     def family(self):
-        parents = [psutil.Process(process.pid) for process in self.processes]
-        return parents + [child for parent in parents for child in parent.children(recursive=True)]
+        members = []
+        for process in self.processes:
+            with suppress(psutil.NoSuchProcess):
+                members += [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+        return members
 
     def wait_until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
@@ -121,10 +160,8 @@ class Job:
 
     def kill(self):
         for process in self.family():
-            try:
+            with suppress(psutil.NoSuchProcess):
                 process.kill()
-            except psutil.NoSuchProcess:
-                continue
         for process in self.processes:
             process.wait()
 

@@ -12,9 +12,10 @@ from launching import ROOT, results, train
 from accel_train import Config
 from accel_train.commands.new import new
 from accel_train.flags import _flag_types, _positive, parse_command
+from accel_train.phases import plan_phases
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FLAGS_OF_OTHER_PROGRAMS = {"--help", "--config", "--quiet", "--logdir", "--kills"}
+FLAGS_OF_OTHER_PROGRAMS = {"--help", "--config", "--quiet", "--logdir", "--kills", "--frames", "--keep"}
 
 
 def blocks(language, pages=PAGES):
@@ -54,6 +55,13 @@ def test_every_training_command_parses(monkeypatch):
 def test_every_config_file_trains(out, tmp_path, number):
     (tmp_path / "c.yaml").write_text(blocks("yaml")[number])
     assert results(train("TwoTerms", out, f"--config {tmp_path}/c.yaml --steps 5"))["step"] == 5
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("accel_train/recipes/*/*.yaml")), ids=lambda path: path.parent.name)
+def test_config_file_of_a_recipe_is_valid(path):
+    task, config = parse_command(["--config", str(path)], "radiance")
+    assert type(task).__name__.lower() == path.parent.name
+    assert len(plan_phases(task, config)) == len(config.phases)
 
 
 def test_readmes_task_learns(out, tmp_path):

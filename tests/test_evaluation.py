@@ -92,8 +92,8 @@ def test_best_weights_of_another_shape_are_tested_without_harm(out, other):
 
 
 def test_eval_only_repeats_a_runs_results_and_leaves_it_alone(out):
-    flags = "--steps 6 --task.width 8 --task.test-size 4 --ema-decay 0.9 "
-        "--eval.every 2 --eval.best mse --eval.direction max"
+    flags = "--steps 6 --task.width 8 --task.test-size 4 --ema-decay 0.9"
+    flags += " --eval.every 2 --eval.best mse --eval.direction max"
     before = contents(train("Growing", out, flags))
     train("Growing", out, "--eval-only")  # the run's own settings come from its folder
     assert results(out / "eval") == {k: v for k, v in results(out).items() if not k.startswith("train/")}

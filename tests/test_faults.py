@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import signal
 import sys
 import time
@@ -137,21 +136,15 @@ def test_second_ctrl_c_quits_at_once(out, config):
 def test_failed_save_names_the_cause_and_spares_earlier_checkpoints(out, other, processes):
     flags = "--task.width 128 --steps 30 --checkpoint.every 10 --micro-batch-size 16"
     train("Regression", out, flags, stop_at=10)
-
-    def limit_files():  # as on a full disk, a write fails part of the way
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
-    output = Job("Regression", out, flags, processes, preexec_fn=limit_files).fail().output
+    # With a limit on the size of files, a write fails part of the way, as on a full disk.
+    output = Job("Regression", out, flags, processes, file_limit=100_000).fail().output
     assert output.count("File too large") == 1 and "step-00000020" in output and "Traceback" not in output
     assert checkpoints(out) == [10]
     assert_same_run(train("Regression", out, flags), train("Regression", other, flags))
 
 
 def test_full_disk_under_the_log_is_one_message(out):
-    def limit_files():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-    output = Job("Regression", out, "--steps 500 --log.every 1", preexec_fn=limit_files).fail().output
+    output = Job("Regression", out, "--steps 500 --log.every 1", file_limit=20_000).fail().output
     assert "File too large" in output and "Traceback" not in output
 
 

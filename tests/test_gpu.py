@@ -4,6 +4,8 @@ import pytest
 import torch
 from launching import Job, assert_close, assert_same_run, launcher, results
 
+from accel_train.lookup import RECIPES
+
 pytestmark = pytest.mark.gpu
 
 ON_GPU = {"CUDA_VISIBLE_DEVICES": None, "ACCELERATE_USE_CPU": None}
@@ -19,7 +21,9 @@ def test_killed_run_ends_on_the_same_weights(out, other, extra):
 
 
 def test_fp16_scale_settles(out):
-    Job("Regression", out, "--precision fp16 --loss-weights mse 1000 --steps 40", env=ON_GPU).succeed()
+    Job(
+        "Regression", out, "--precision fp16 --loss-weights mse 1000 --steps 40", via=launcher("gpu"), env=ON_GPU
+    ).succeed()
     assert 0 < results(out)["train/skipped_steps"] < 20
 
 
@@ -28,12 +32,12 @@ def test_two_gpus_equal_one(out, other, config, how):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     assert how in Job("Measured", out, f"{FLAGS} --precision no", 2, launcher(config), ON_GPU).succeed().output
-    Job("Measured", other, f"{FLAGS} --precision no", env=ON_GPU).succeed()
+    Job("Measured", other, f"{FLAGS} --precision no", via=launcher("gpu"), env=ON_GPU).succeed()
     assert_close(out, other)
 
 
-@pytest.mark.parametrize("recipe", ["radiance", "text"])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_recipe_repeats_bit_for_bit(out, other, recipe):
     for folder in (out, other):
-        Job(recipe, folder, "--steps 150 --deterministic --precision bf16", env=ON_GPU).succeed()
+        Job(recipe, folder, "--steps 150 --deterministic --precision bf16", via=launcher("gpu"), env=ON_GPU).succeed()
     assert_same_run(out, other)

@@ -63,6 +63,10 @@ def test_edit_to_the_copied_loop_takes_effect(tmp_path, out, other):
     Job("Regression", out, "--steps 5 --optim.name sgd --optim.lr 0.1", script=project / "train.py").succeed()
     moved = weights(out)["head.weight"] - weights(train("Regression", other, "--steps 1 --optim.lr 0"))["head.weight"]
     assert moved.abs().max() > 0.01 and moved.mean(1).abs().max() < 1e-6
+    run(sys.executable, "-m", "accel_train", "--steps", "5", "--optim.name", "sgd", "--optim.lr", "0.1", cwd=project)
+    moved = weights(project / "runs" / "MyTask")["2.weight"]
+    moved -= weights(train(f"{project}/task.py", tmp_path / "start", "--steps 1 --optim.lr 0"))["2.weight"]
+    assert moved.abs().max() > 1e-3 and moved.mean(1).abs().max() < 1e-6
 
 
 def test_import_brings_no_recipe_and_no_extra():

@@ -110,7 +110,12 @@ def test_mirror_of_another_run_is_refused(out, other, tmp_path):
     train("Regression", other, FLAGS, stop_at=5)
     with pytest.raises(UserError, match="holds another run"):
         train("Regression", other, flags)
-    assert checkpoints(tmp_path / "mirror") == [25, 30]
+    train("Regression", other, FLAGS)
+    train("Regression", other, flags)  # finished: it would only bring its mirror up to date
+    with pytest.raises(UserError, match="holds another run"):
+        train("Regression", tmp_path / "branch", f"{flags} --resume {out}/checkpoints/step-00000025")
+    stored = [(folder / "checkpoints/step-00000030/state.json").read_text() for folder in (out, tmp_path / "mirror")]
+    assert checkpoints(tmp_path / "mirror") == [25, 30] and stored[0] == stored[1]
 
 
 def test_empty_disk_resumes_in_the_right_phase(out, other, tmp_path):

@@ -156,8 +156,10 @@ def test_wandb_is_one_run_across_restarts_with_media_and_artifacts(out, tmp_path
     flags = (
         "--steps 20 --track.to wandb --track.project p --track.entity e --track.name n --eval.best mse --log.every 5"
     )
-    Job("Measured", out, f"{flags} --track.artifacts all", env=env | {"FAULT": "step 9 SIGTERM"}).fail()
-    output = Job("Measured", out, f"{flags} --workers 1", env=env).succeed().output
+    Job(
+        "Measured", out, f"{flags} --track.artifacts all", via=[sys.executable], env=env | {"FAULT": "step 9 SIGTERM"}
+    ).fail()
+    output = Job("Measured", out, f"{flags} --workers 1", via=[sys.executable], env=env).succeed().output
     assert "tracker wandb failed" not in output
 
     records = [

@@ -13,10 +13,12 @@ from accel_train.checkpoint import store
 from accel_train.config import Config
 from accel_train.errors import UserError, import_extra
 from accel_train.files import scratch_folder
+from accel_train.folder import read_record, update_record
 
 log = logging.getLogger(__name__)
 
 FINAL_FILES = ("config.yaml", "best.safetensors", "model.safetensors", "results.json")
+OWNER = "run-id"
 HURRIED_WAIT_SECONDS = 20.0
 
 
@@ -33,6 +35,13 @@ class Remote:
 
     def path(self, step: int, file: str = "") -> str:
         return f"{self.root}/checkpoints/{store.checkpoint_name(step)}/{file}".rstrip("/")
+
+    def is_anothers(self, run_id: str | None) -> bool:
+        return self.owner() not in (None, run_id)
+
+    def owner(self) -> str | None:
+        """The id of the run that mirrors here."""
+        return self.fs.cat_file(f"{self.root}/{OWNER}").decode() if self.fs.exists(f"{self.root}/{OWNER}") else None
 
     def listing(self) -> dict[int, bool]:
         """Each step that has files here, and whether its upload was completed."""
@@ -85,10 +94,19 @@ def prepare_remote(config: Config, folder: Path, set_aside_after: int | None = N
     remote = Remote(config.checkpoint.remote)
     local = store.list_checkpoints(folder)
     try:
-        if set_aside_after is not None:
-            remote.set_aside([step for step in remote.listing() if step > set_aside_after])
-        else:
+        is_new = not local and set_aside_after is None
+        if not (is_new or set_aside_after == 0) and remote.is_anothers(read_record(folder.parent).get("run_id")):
+            raise UserError(
+                f"--checkpoint.remote {remote.url} holds another run than {folder.parent}. Give each its own."
+            )
+        if set_aside_after is None:
             _fetch_newest(remote, folder, local[::-1])
+        else:
+            remote.set_aside([step for step in remote.listing() if step > set_aside_after])
+        if (owner := remote.owner()) and is_new:
+            update_record(folder.parent, run_id=owner)
+        elif owner and set_aside_after == 0:  # starting over
+            remote.fs.rm_file(f"{remote.root}/{OWNER}")
     except UserError:
         raise
     except Exception as error:  # each file system has errors of its own
@@ -105,8 +123,6 @@ def _fetch_newest(remote: Remote, folder: Path, newest_first: list[Path]) -> Non
     if not steps:
         return
     own = next((path for path in newest_first if not store.find_damage(path)), None)
-    if own and remote.manifest(steps[-1]).get("run_id") not in (None, store.read_manifest(own)["run_id"]):
-        raise UserError(f"--checkpoint.remote {remote.url} holds another run than {folder.parent}. Give each its own.")
     for step in reversed(steps):
         if own and step <= store.step_of(own.name):
             return
@@ -158,6 +174,11 @@ class Mirror:
                 log.warning(f"Could not mirror to {self._remote.url} ({type(error).__name__}: {error}). {again}")
 
     def _mirror(self, remote: Remote) -> None:
+        run_id = read_record(self._folder.parent)["run_id"]
+        if remote.is_anothers(run_id):  # the launch may have been unable to ask
+            raise FileExistsError("it holds another run; give each its own")
+        remote.fs.makedirs(remote.root, exist_ok=True)
+        remote.fs.pipe_file(f"{remote.root}/{OWNER}", run_id.encode())
         whole = remote.whole_steps()
         for path in reversed(store.list_checkpoints(self._folder)):
             if store.step_of(path.name) not in whole:

@@ -74,19 +74,20 @@ class Checkpoints:
         if defines(run.task, "load_state_dict") and own["task"]:
             run.task.load_state_dict(snapshot(own["task"], "state"))
         run.loader.load_state_dict(own["loader"], run.state.step)
-        for process in [own] if is_same_count else processes if run.peers.is_main else []:
-            self._reporter.window.merge(process["window"])
+        windows = [own] if is_same_count else processes if run.peers.is_main else []
+        self._reporter.load_state_dict(own, [process["window"] for process in windows])
 
     def _process_state(self) -> dict[str, Any]:
         run = self._run
         if defines(run.task, "state_dict") and not defines(run.task, "load_state_dict"):
             raise UserError("The task has state_dict but no load_state_dict, so a resume would lose that state.")
         task = snapshot(run.task.state_dict(), "The task's state_dict()")
-        return {"task": task, "loader": run.loader.state_dict(), "window": dict(self._reporter.window.sums)}
+        return {"task": task, "loader": run.loader.state_dict(), **self._reporter.state_dict()}
 
     def save(self) -> None:
         """Collective. Waits for the previous checkpoint, and raises its failure."""
         self.wait()
+        self._reporter.terms.pool()
         run, state = self._run, self._run.state
         if run.config.checkpoint.never or state.step == self._saved_step:
             return

@@ -2,14 +2,18 @@
 
 import importlib
 import sys
+from pathlib import Path
 
 import accel_train
 from accel_train.cli import errors_for_people
+from accel_train.errors import UserError, no_match
+from accel_train.lookup import copied_loop
 
 TOOLS = {
-    "new": "write a project with its own copy of the loop",
-    "check": "try a task for the faults that make runs quietly wrong",
-    "report": "write one page about a run, or compare several",
+    "new": ("commands.new", "write a project with its own copy of the loop"),
+    "check": ("commands.check", "try a task for the faults that make runs quietly wrong"),
+    "report": ("commands.report", "write one page about a run, or compare several"),
+    "reconstruct": ("recipes.multiview.reconstruct", "turn images into a point cloud, by a multiview run"),
 }
 
 
@@ -17,10 +21,13 @@ def main() -> None:
     arguments = sys.argv[1:]
     if arguments and arguments[0] in TOOLS:
         with errors_for_people():
-            importlib.import_module(f"accel_train.commands.{arguments[0]}").main(arguments[1:])
+            importlib.import_module(f"accel_train.{TOOLS[arguments[0]][0]}").main(arguments[1:])
         return
     if arguments in (["-h"], ["--help"]):
-        print("\n".join(f"accel-train {name:7} {about}" for name, about in TOOLS.items()), "Or train:", sep="\n")
-    with accel_train.command() as (task, config):
-        for _ in accel_train.run(task, config):
+        print("\n".join(f"accel-train {name:12} {about}" for name, (_, about) in TOOLS.items()), "Or train:", sep="\n")
+    if len(arguments) > 1 and not arguments[0].endswith(".py") and not arguments[1].startswith("-"):
+        with errors_for_people():
+            raise UserError(f"{no_match('The command', arguments[0], TOOLS)} To train, name just the task.")
+    with accel_train.command("task.py" if Path("task.py").is_file() else "radiance") as (task, config):
+        for _ in accel_train.run(task, config, loop=copied_loop(type(task))):
             pass

@@ -61,6 +61,19 @@ class Reporter:
             )
         return History(run.top, run.state.logged_step, phase.history_mark if phase else None, None)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The open logging window, and the scheduled values that go with it."""
+        return {
+            "window": dict(self.window.sums),
+            "weights": dict(self._weights),
+            "scheduled": dict(self._optimizers.scheduled),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], windows: list[Any]) -> None:
+        self._weights, self._optimizers.scheduled = state["weights"], state["scheduled"]
+        for sums in windows:
+            self.window.merge(sums)
+
     def add(self, outcome: Outcome) -> None:
         self.terms.seen.update(outcome.sums)
         self.terms.counted.update(outcome.counted)

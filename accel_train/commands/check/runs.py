@@ -15,7 +15,8 @@ from accel_train import load_model
 from accel_train.commands.check.findings import Finding
 from accel_train.commands.check.trials import STEPS, Subject
 from accel_train.errors import shortlist
-from accel_train.lookup import import_file, task_file
+from accel_train.lookup import copied_loop
+from accel_train.loop import train
 from accel_train.objective import check_terms
 from accel_train.reporting.history import read_records
 from accel_train.seeding import seed_generators
@@ -34,19 +35,9 @@ class Trained:
     findings: list[Finding] = field(default_factory=list)
 
 
-def _own_loop(task: Task) -> Any:
-    """The copy that `accel-train new` put beside the task, if there is one."""
-    file = task_file(type(task))
-    if file and (copied := file.with_name("loop.py")).is_file() and "accel_train.parts" in copied.read_text("utf-8"):
-        return import_file(copied).train
-    from accel_train.loop import train
-
-    return train
-
-
 def _steps(subject: Subject, stop_at: int) -> Iterator[Any]:
     """The last step stops too: the test sets and the task's exports may take long."""
-    for step in _own_loop(subject.task)(subject.task, subject.config):
+    for step in (copied_loop(type(subject.task)) or train)(subject.task, subject.config):
         if step.step == stop_at:
             step.request_stop()
         yield step

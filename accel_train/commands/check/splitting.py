@@ -1,6 +1,5 @@
 """Whether the gradient of a batch is that of its parts together."""
 
-import copy
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel_train.buffers import BufferBackup
+from accel_train.backup import Backup
 from accel_train.commands.check.findings import Finding
 from accel_train.context import Run
 from accel_train.data.batches import cloned, to_device
@@ -68,10 +67,10 @@ def _terms(
     run: Run, model: nn.Module, batch: Any, progress: Progress, seed: int = 0
 ) -> dict[str, tuple[Term, float | None]]:
     """Each weighted term, with its count. The model and the task are left as they were."""
-    task, device, buffers = run.task, run.accelerator.device, BufferBackup(model)
-    state, counts = copy.deepcopy(task.state_dict()), take_counts(task, batch)
+    task, device, backup = run.task, run.accelerator.device, Backup(run.task, model)
+    counts = take_counts(task, batch)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    buffers.take()
+    backup.take()
     seed_generators(0, device)
     torch.manual_seed(seed)
     with WithoutChance():
@@ -83,9 +82,7 @@ def _terms(
         if value.requires_grad and run.config.loss_weights.get(name, 1) and counts.get(name, 1):
             gradients = torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
             found[name] = Term(value.item(), torch.cat([g.flatten() for g in gradients])), counts.get(name)
-    buffers.restore()
-    if state:
-        task.load_state_dict(state)
+    backup.restore()
     return found
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import multiprocessing
 import os
 import socket
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from accel_train.commands.check.findings import Finding
 from accel_train.config import Config
@@ -67,9 +69,11 @@ def _in_child(
     trial: Trial, arguments: list[str], folder: Path, cwd: str, env: dict[str, str], pipe: Connection
 ) -> None:
     os.chdir(cwd)
+    os.environ.clear()
     os.environ.update(env)
     with open(os.devnull, "w") as silence:
         os.dup2(silence.fileno(), 1), os.dup2(silence.fileno(), 2)
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which the abrupt end below would leak
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     try:
         outcome = trial(_subject(arguments, folder))
@@ -87,7 +91,7 @@ class Trials:
         self._arguments, self._folder = arguments, folder
         # Forked from a server that has done the imports and nothing else: fresh, and without seconds of start-up.
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["accel_train.commands.check", "accel_train.loop", "torch._dynamo"])
+        self._context.set_forkserver_preload(["accel_train.loop", "torch._dynamo", "torch.utils.tensorboard"])
         self._env = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // 2))}
 
     def together(self, *trials: tuple[Trial, str]) -> list[Any]:

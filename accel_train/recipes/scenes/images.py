@@ -90,5 +90,15 @@ def read_rgba(file: ImageFile, size: tuple[int, int]) -> Tensor:
         raise _unreadable(file.path, error) from None
 
 
+def read_upright(path: Path, size: tuple[int, int]) -> Tensor:
+    """(H, W, 3): a photo without a pose, as a viewer shows it, cropped about its centre to this shape."""
+    try:
+        with PIL.Image.open(path) as image:
+            upright = PIL.ImageOps.exif_transpose(image).convert("RGB")
+            return torch.from_numpy(np.array(PIL.ImageOps.fit(upright, size, PIL.Image.Resampling.BOX)))
+    except READ_ERRORS as error:
+        raise _unreadable(path, error) from None
+
+
 def _unreadable(path: Path, error: Exception) -> UserError:
-    return UserError(f"Cannot read the image {path} ({error}). Replace it, or remove it to train without that frame.")
+    return UserError(f"Cannot read the image {path} ({error}). Replace it, or remove it to go without that frame.")

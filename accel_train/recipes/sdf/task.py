@@ -68,11 +68,11 @@ class Sdf(Task):
     def default_settings(self) -> dict[str, Any]:
         optim = {"name": "adam", "lr": 3e-3, "options": {"betas": [0.9, 0.99], "eps": 1e-15}, "schedule": "wsd"}
         return {
-            "steps": 4000,
+            "steps": 2000,
             "batch_size": 8192,
             "optim": optim | {"final": 0.01, "warmup": 20, "groups": {"grids": {"lr_scale": 2}}},
             "data": {"redraw_every": 8},
-            "eval": {"every": 2000, "batch_size": 1},
+            "eval": {"every": 1000, "batch_size": 1},
             "log": {"every": 50},
             "media": {"samples": 1},
         }

@@ -8,6 +8,7 @@ from accel_train.recipes.scenes import volume
 from accel_train.recipes.scenes.hash_grid import HashGrid
 
 IN_FRONT, BEHIND = 8, 24
+GAIN = 20  # its values are logits, which must move further in a step than a network's weights do
 NEAREST = 0.4  # of the way from a camera to the cube
 
 
@@ -28,7 +29,7 @@ class Surroundings(nn.Module):
         way = (torch.arange(BEHIND, device=device) + shift) / (BEHIND + 0.5)
         depths = torch.cat([front, far + 2 * way / (1 - way)], dim=1)  # even steps in inverse distance
         points = volume.contract((origins[:, None] + depths[..., None] * directions[:, None]).flatten(0, 1) / 2) / 2
-        values = self.grid(points).view(count, total, -1, 4).sum(2)
+        values = GAIN * self.grid(points).view(count, total, -1, 4).sum(2)
 
         # It starts clear in front and hazy behind, and each ray ends on its last sample.
         optical_depths = F.softplus(values[..., 3] + torch.tensor([-8.0] * IN_FRONT + [-3.0] * BEHIND, device=device))

@@ -67,7 +67,7 @@ class Surface(SceneTask):
 
     def default_settings(self) -> dict[str, Any]:
         optim = {"name": "adamw", "lr": 5e-3, "options": {"betas": [0.9, 0.99], "eps": 1e-15}, "warmup": 30}
-        groups = {"field.grid": {"lr_scale": 2}, "surroundings": {"lr_scale": 20}, "sharpness": {"lr_scale": 4}}
+        groups = {"field.grid": {"lr_scale": 2}, "sharpness": {"lr_scale": 4}}
         return {
             "steps": 3000 if self.data else 1200,
             "batch_size": 1024,

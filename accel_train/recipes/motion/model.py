@@ -1,0 +1,71 @@
+"""A conditional diffusion model of joint rotations and root velocity, convolutional in time."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from accel_train.recipes.motion.sensors import READING_WIDTH
+from accel_train.recipes.motion.skeleton import Skeleton
+from accel_train.recipes.rotations import from_6d, to_6d
+
+POSE_SPREAD = 0.3  # about that of a rotation's entries around their mean, so that the noise suits them
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, reach: int) -> None:
+        super().__init__()
+        self.reach, self.norm, self.level = reach, nn.LayerNorm(width), nn.Linear(8, width)
+        self.mix, self.back = nn.Linear(3 * width, width), nn.Linear(width, width)
+        nn.init.zeros_(self.back.weight)
+
+    def forward(self, x: Tensor, level: Tensor) -> Tensor:  # (B, T, width), (B, 1, 8)
+        padded, frames = F.pad(self.norm(x), (0, 0, self.reach, self.reach)), x.shape[1]
+        neighbours = torch.cat([padded[:, n * self.reach : n * self.reach + frames] for n in range(3)], dim=2)
+        return x + self.back(F.gelu(self.mix(neighbours) + self.level(level)))
+
+
+class Poser(nn.Module):
+    """A state is (B, T, 6 J + 3): each joint's rotation and the root's velocity, in the pelvis sensor's frame."""
+
+    mean_pose: Tensor
+
+    def __init__(self, skeleton: Skeleton, mean_pose: Sequence[Sequence[float]], width: int, layers: int) -> None:
+        super().__init__()
+        self.skeleton, self.state_width = skeleton, 6 * len(skeleton.names) + 3
+        self.register_buffer("mean_pose", torch.tensor(mean_pose))
+        self.encoder = nn.Sequential(nn.Linear(READING_WIDTH, width), nn.GELU(), nn.Linear(width, width))
+        self.embed, self.head = nn.Linear(self.state_width, width), nn.Linear(width, self.state_width)
+        self.blocks = nn.ModuleList(Block(width, reach=2 ** (layer % 4)) for layer in range(layers))
+        nn.init.zeros_(self.head.weight), nn.init.zeros_(self.embed.weight)
+
+    def to_state(self, rotations: Tensor, velocity: Tensor) -> Tensor:
+        return torch.cat([((to_6d(rotations) - self.mean_pose) / POSE_SPREAD).flatten(-2), velocity], dim=-1)
+
+    def from_state(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        return from_6d(state[..., :-3].unflatten(-1, (-1, 6)) * POSE_SPREAD + self.mean_pose), state[..., -3:]
+
+    def forward(self, noisy: Tensor, angles: Tensor, readings: Tensor) -> Tensor:
+        """The clean state, from `cos(angle) * state + sin(angle) * noise`. `angles` is (B, 1, 1)."""
+        waves = angles * torch.arange(1, 5, device=angles.device)
+        # Scaled by the share of signal in it, so that pure noise does not disturb the first guess.
+        x, level = (
+            self.encoder(readings) + self.embed(noisy * angles.cos()),
+            torch.cat([waves.sin(), waves.cos()], dim=2),
+        )
+        for block in self.blocks:
+            x = block(x, level)
+        return self.head(x).float()
+
+    @torch.no_grad()
+    def sample(self, readings: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+        """DDIM, for readings (B, T, READING_WIDTH) of any length: rotations and root velocity."""
+        noisy = torch.randn(*readings.shape[:2], self.state_width, device=readings.device)
+        angles = [math.pi / 2 * (1 - step / steps / 2) for step in range(steps)]  # the last half of the way in one step
+        for angle, following in zip(angles, [*angles[1:], 0.0], strict=True):
+            clean = self(noisy, noisy.new_full((len(noisy), 1, 1), angle), readings)
+            noise = (noisy - math.cos(angle) * clean) / math.sin(angle)
+            noisy = math.cos(following) * clean + math.sin(following) * noise
+        return self.from_state(noisy)

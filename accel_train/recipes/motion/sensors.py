@@ -1,0 +1,133 @@
+"""Six IMUs and the UWB distances between them, simulated from motion, with their faults."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accel_train.recipes.motion.clips import FPS, Clip
+from accel_train.recipes.motion.skeleton import SENSORS, Skeleton
+from accel_train.recipes.rotations import from_axis_angle, rotate, to_6d
+
+PAIRS = torch.triu_indices(len(SENSORS), len(SENSORS), offset=1)
+READING_WIDTH = 5 * 9 + 6 * 3 + 3 + 6 + PAIRS.shape[1]
+STANDING_SPEED = 0.25  # m/s: a slower foot is on the ground
+
+
+@dataclass(frozen=True)
+class Sensors:
+    """How the sensors err, and how their readings are prepared."""
+
+    acceleration_noise: float = 0.3
+    """In m/s², per frame."""
+    orientation_noise: float = 1.0
+    """In degrees, per frame."""
+    orientation_bias: float = 3.0
+    """In degrees, constant over a window or clip: a sensor that sits askew."""
+    uwb_noise: float = 0.05
+    """In metres, per measurement."""
+    uwb_rate: float = FPS
+    """Distance measurements per second, up to 30. Between them the last one holds."""
+    dropped: Literal["left_forearm", "right_forearm", "left_lower_leg", "right_lower_leg", "head"] | None = None
+    """A node that gives nothing."""
+    uwb: bool = True
+    """Use the distances at all."""
+    normalize_distances: bool = True
+    """Divide distances by the body's height."""
+    acceleration_limit: float = 50.0
+    """In m/s². Larger accelerations are outliers, and are scaled down to it."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What the sensors read and what really happened, both in the frame that the pelvis sensor reports."""
+
+    readings: Tensor  # (..., T, READING_WIDTH)
+    R_world_pelvis: Tensor  # (..., T, 3, 3), as measured
+    rotations: Tensor  # (..., T, J, 3, 3)
+    velocity: Tensor  # (..., T, 3), of the root, in m/s
+    is_standing: Tensor  # (..., T, 2), per foot
+
+
+def rate_of_change(values: Tensor, dim: int) -> Tensor:
+    """Per second, from each frame's predecessor. The first frame repeats the second."""
+    steps = values.diff(dim=dim) * FPS
+    return torch.cat([steps.narrow(dim, 0, 1), steps], dim=dim)
+
+
+def sensor_distances(positions: Tensor, skeleton: Skeleton) -> Tensor:
+    places = torch.tensor(skeleton.sensor_places)[PAIRS].to(positions.device)
+    return (positions.index_select(-2, places[0]) - positions.index_select(-2, places[1])).norm(dim=-1)
+
+
+def record(clip: Clip, skeleton: Skeleton, sensors: Sensors, is_faulty: bool) -> Recording:
+    positions = skeleton.positions(clip.rotations) + clip.root[..., None, :]
+    orientations, distances = clip.rotations[..., list(skeleton.sensors), :, :], sensor_distances(positions, skeleton)
+    accelerations = F.pad(positions[..., skeleton.sensor_places, :].diff(n=2, dim=-3), (0, 0, 0, 0, 1, 1)) * FPS**2
+    if is_faulty:
+        bias = torch.randn_like(accelerations[..., :1, :, :]) * sensors.orientation_bias
+        errors = (bias + torch.randn_like(accelerations) * sensors.orientation_noise) * math.pi / 180
+        orientations = orientations @ from_axis_angle(errors)
+        accelerations = accelerations + sensors.acceleration_noise * torch.randn_like(accelerations)
+        measurements = (torch.arange(distances.shape[-2]) * sensors.uwb_rate / FPS).floor()
+        distances = distances + sensors.uwb_noise * torch.randn_like(distances)
+        distances = distances[..., torch.searchsorted(measurements, measurements), :]
+    accelerations = accelerations * (sensors.acceleration_limit / accelerations.norm(dim=-1, keepdim=True)).clamp(max=1)
+    distances = distances * sensors.uwb / (skeleton.height if sensors.normalize_distances else 1)
+
+    # In the pelvis sensor's frame, nothing depends on which way the person faces.
+    R_world_pelvis = orientations[..., -1, :, :]
+    R_pelvis_world = R_world_pelvis.transpose(-1, -2)
+    works = torch.tensor([not is_faulty or name != sensors.dropped for name in SENSORS]).float()
+    readings = [
+        ((R_pelvis_world[..., None, :, :] @ orientations) * works[:, None, None])[..., :-1, :, :].flatten(-3),
+        (rotate(R_pelvis_world[..., None, :, :], accelerations) * works[:, None]).flatten(-2) / 10,
+        rotate(R_pelvis_world, torch.tensor(skeleton.up)),
+        to_6d(R_pelvis_world @ rate_of_change(R_world_pelvis, -3)) / 3,
+        3 * distances * works[PAIRS].prod(0),
+    ]
+    return Recording(
+        torch.cat(readings, dim=-1),
+        R_world_pelvis,
+        R_pelvis_world[..., None, :, :] @ clip.rotations,
+        rotate(R_pelvis_world, rate_of_change(clip.root, -2)),
+        rate_of_change(positions[..., skeleton.feet, :], -3).norm(dim=-1) < STANDING_SPEED,
+    )
+
+
+class Windows:
+    """Every stretch of `length` frames that lies within one clip."""
+
+    def __init__(
+        self, clips: Sequence[Clip], length: int, skeleton: Skeleton, sensors: Sensors, is_faulty: bool
+    ) -> None:
+        self.length, self.setting = length, (skeleton, sensors, is_faulty)
+        self.rotations, self.root = (
+            torch.cat([clip.rotations for clip in clips]),
+            torch.cat([clip.root for clip in clips]),
+        )
+        frames_left = torch.cat([torch.arange(len(clip.root), 0, -1) for clip in clips])
+        self.starts = (frames_left >= length).nonzero()[:, 0]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitems__(self, indices: list[int]) -> Recording:
+        frames = self.starts[indices, None] + torch.arange(self.length)
+        return record(Clip(self.rotations[frames], self.root[frames]), *self.setting)
+
+
+class WholeClips:
+    def __init__(self, clips: dict[str, Clip], skeleton: Skeleton, sensors: Sensors, is_faulty: bool) -> None:
+        self.clips, self.setting = list(clips.items()), (skeleton, sensors, is_faulty)
+
+    def __len__(self) -> int:
+        return len(self.clips)
+
+    def __getitem__(self, index: int) -> tuple[str, Recording]:
+        name, clip = self.clips[index]
+        return name, record(clip, *self.setting)

@@ -1,0 +1,117 @@
+"""The body that a set of clips shares: its joints, which of them wear sensors, its unit and its up."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from accel_train import UserError
+from accel_train.recipes.motion.bvh import Animation
+from accel_train.recipes.rotations import rotate
+
+SENSORS = ("left_forearm", "right_forearm", "left_lower_leg", "right_lower_leg", "head", "pelvis")
+COMMON_NAMES = {
+    "forearm": ("forearm", "lowerarm", "lowarm", "elbow", "radius"),
+    "lower_leg": ("lowerleg", "lowleg", "shin", "calf", "knee", "tibia", "leg"),
+    "head": ("head",),
+    "pelvis": ("hips", "pelvis", "hip", "root"),
+}
+METERS_PER_UNIT = (1.0, 0.01, 0.001, 0.0254)
+USUAL_LEG_METERS = 0.82
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    names: Sequence[str]
+    parents: Sequence[int]
+    offsets: Sequence[Sequence[float]]
+    """In metres."""
+    sensors: Sequence[int]
+    """The joint of each of `SENSORS`."""
+    up: Sequence[float]
+    meters_per_unit: float
+
+    def first_child(self, joint: int) -> int:
+        return next((child for child, parent in enumerate(self.parents) if parent == joint), joint)
+
+    @property
+    def feet(self) -> list[int]:
+        return [self.first_child(joint) for joint in self.sensors[2:4]]
+
+    @property
+    def sensor_places(self) -> list[int]:
+        """A sensor turns with its bone and sits at its far end: at the wrist or the ankle."""
+        return [*(self.first_child(joint) for joint in self.sensors[:4]), *self.sensors[4:]]
+
+    @property
+    def upper_limbs(self) -> list[int]:
+        return [self.parents[joint] for joint in self.sensors[:4]]
+
+    @property
+    def height(self) -> float:
+        """From ankle to head, along the bones."""
+        chain = (self.ancestry[self.feet[0]] + self.ancestry[self.sensors[4]]).clamp(max=1)
+        return float(chain @ torch.tensor(self.offsets).norm(dim=1))
+
+    @cached_property
+    def ancestry(self) -> Tensor:
+        """(J, J): 1 where the column's bone lies between the root and the row's joint."""
+        matrix = torch.zeros(len(self.names), len(self.names))
+        for joint, parent in list(enumerate(self.parents))[1:]:
+            matrix[joint] = matrix[parent]
+            matrix[joint, joint] = 1
+        return matrix
+
+    def positions(self, rotations: Tensor) -> Tensor:
+        """(..., J, 3) from the root, for global rotations (..., J, 3, 3)."""
+        parents = torch.tensor(self.parents, device=rotations.device).clamp(min=0)
+        bones = rotate(rotations.index_select(-3, parents), rotations.new_tensor(self.offsets))
+        with torch.autocast(rotations.device.type, enabled=False):
+            return self.ancestry.to(rotations.device) @ bones
+
+
+def find_sensor_joints(names: Sequence[str], given: Mapping[str, str], where: object) -> list[int]:
+    if unknown := [sensor for sensor in given if sensor not in SENSORS]:
+        raise UserError(f"--task.joints has no sensor {unknown[0]!r}. The sensors are {', '.join(SENSORS)}.")
+    plain = [re.sub(r"[^a-z]|^bip", "", name.rpartition(":")[2].lower()) for name in names]
+    joints = []
+    for sensor in SENSORS:
+        side, _, part = sensor.partition("_") if "_" in sensor else ("", "", sensor)
+        forms = [
+            form for word in COMMON_NAMES[part] for mark in (side, side[:1]) for form in (mark + word, word + mark)
+        ]
+        found = [names.index(given[sensor])] if given.get(sensor) in names else []
+        found += [] if sensor in given else [plain.index(form) for form in forms if form in plain]
+        if not found:
+            raise UserError(
+                f"{where} has no joint {given.get(sensor, 'with a common name')!s} for the {sensor} sensor. "
+                f"Name it with --task.joints {sensor} JOINT. Its joints: {', '.join(names)}."
+            )
+        joints.append(found[0])
+    return joints
+
+
+def find_skeleton(animations: Sequence[Animation], sensors: list[int], meters_per_unit: float | None) -> Skeleton:
+    """From the lowest joint above all sensors: some tools put a resting root over the pelvis."""
+    first = animations[0]
+    lineages: list[set[int]] = []
+    for joint, parent in enumerate(first.parents):
+        lineages.append({joint} | (lineages[parent] if parent >= 0 else set()))
+    root = max(set.intersection(*(lineages[joint] for joint in sensors)))
+    kept = [joint for joint, lineage in enumerate(lineages) if root in lineage]
+    offsets = torch.stack([animation.translations.median(0).values for animation in animations]).median(0).values
+    offsets[root] = 0
+
+    positions, knees = first.in_world()[0], sensors[2:4]
+    rise = (positions[:, sensors[4]] - positions[:, knees].mean(1)).mean(0)
+    up = torch.eye(3)[rise.abs().argmax()] * rise[rise.abs().argmax()].sign()
+    if meters_per_unit is None:
+        fitting = USUAL_LEG_METERS / 2 / max(1e-9, float(offsets[knees].norm(dim=1).mean()))  # a thigh is half a leg
+        meters_per_unit = next((unit for unit in METERS_PER_UNIT if abs(math.log(unit / fitting)) < 0.35), fitting)
+    parents = [kept.index(first.parents[joint]) if joint != root else -1 for joint in kept]
+    names, meters = [first.names[joint] for joint in kept], (offsets[kept] * meters_per_unit).tolist()
+    return Skeleton(names, parents, meters, [kept.index(joint) for joint in sensors], up.tolist(), meters_per_unit)

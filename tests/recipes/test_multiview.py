@@ -1,0 +1,146 @@
+import json
+import math
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+import trimesh
+from launching import Job, assert_same_run, checkpoints, curve, results, train, weights
+from scipy.spatial.transform import Rotation
+
+from accel_train import UserError
+from accel_train.recipes import rotations
+from accel_train.recipes.multiview import geometry
+from accel_train.recipes.multiview.data import GAP, TrainingSets, ValidationSets, split_point
+from accel_train.recipes.multiview.reconstruct import reconstruct
+from accel_train.recipes.multiview.recordings import made_up_room, read_recordings
+
+SMALL = "--task.size 32 24 --task.width 32 --task.layers 1 --batch-size 4 --micro-batch-size 2 --optim.warmup 5"
+
+
+@pytest.fixture(scope="module")
+def room():
+    return made_up_room(0, (96, 72))
+
+
+def write_room(folder, room, count=60):
+    folder.mkdir(parents=True)
+    fx, fy, cx, cy = (room.intrinsics * torch.tensor([96, 72, 96, 72])).tolist()
+    np.savetxt(folder / "camera-intrinsics.txt", [[fx, 0, cx], [0, fy, cy], [0, 0, 1]])
+    for n in range(count):
+        depth = (room.depth[n].float() * 1000).numpy().astype(np.uint16)
+        depth[0, :2] = 0, 65535
+        PIL.Image.fromarray(room.rgb[n].permute(1, 2, 0).numpy()).save(folder / f"frame-{n}.color.png")
+        PIL.Image.fromarray(depth).save(folder / f"frame-{n}.depth.png")
+        np.savetxt(folder / f"frame-{n}.pose.txt", room.T_world_camera[n], newline="\r\n")
+    return folder
+
+
+def test_rotations_equal_scipys():
+    vectors = torch.cat([torch.randn(50, 3), torch.zeros(1, 3)])
+    ours, theirs = rotations.from_axis_angle(vectors), Rotation.from_rotvec(vectors.numpy())
+    assert ours.numpy() == pytest.approx(theirs.as_matrix(), abs=1e-5)
+    torch.testing.assert_close(rotations.from_6d(rotations.to_6d(ours) * 2), ours)
+    expected = np.degrees((theirs[:-1].inv() * theirs[1:]).magnitude())
+    assert rotations.degrees_between(ours[:-1], ours[1:]).numpy() == pytest.approx(expected, abs=0.1)
+
+
+def test_targets_of_turned_views_lie_on_one_wall_at_mean_distance_1_under_any_precision(room):
+    wall = geometry.pixel_rays(room.intrinsics, 72, 96)
+    poses = torch.eye(4).repeat(2, 1, 1)
+    poses[1, :3] = torch.cat(
+        [rotations.from_axis_angle(torch.tensor([0.1, 0.2, 0])), torch.tensor([[0.5], [0], [-1]])], 1
+    )
+    depth = torch.stack([(3 - pose[2, 3]) / (wall @ pose[2, :3]) for pose in poses])  # the plane z = 3
+    recording = type(room)(room.rgb[:2], depth, poses, room.intrinsics)
+    batch = TrainingSets(recording, 2, (64, 48), (4, 4), degrees=10).__getitems__([0, 1])
+    with torch.autocast("cpu", torch.bfloat16):
+        truth = geometry.normalized_targets(batch.T_world_camera, batch.intrinsics, batch.depth)
+    assert truth.points.dtype == torch.float32 and 0.5 < (batch.depth > 0).float().mean() < 1
+    for points, true_depth, raw_depth, pose in zip(
+        truth.points, truth.depth, batch.depth, batch.T_world_camera[:, 0], strict=True
+    ):
+        points, scale = points[true_depth > 0], raw_depth.max() / true_depth.max()
+        assert points.norm(dim=1).mean().item() == pytest.approx(1, rel=1e-4)
+        assert ((points * scale) @ pose[2, :3] + pose[2, 3] - 3).abs().max() < 0.02
+    torch.testing.assert_close(truth.rotations[:, 0], torch.eye(3).expand(2, 3, 3))
+
+
+def test_camera_and_depth_figures_equal_closed_forms():
+    still, places = torch.eye(3).expand(1, 2, 3, 3), torch.tensor([[[0.0, 0, 0], [1, 0, 0]]])
+    truth = geometry.Geometry(still, places, None, None, None)
+    turned = rotations.from_axis_angle(torch.tensor([[[0, 0, 0], [0, 0, math.radians(10.5)]]]))
+    backwards = torch.tensor([[[0, 0, 0], [-5 * math.cos(0.1), 5 * math.sin(0.1), 0]]])
+    errors = geometry.pair_errors(turned, backwards, truth)
+    assert [error.item() for error in errors] == pytest.approx([10.5, math.degrees(0.1)], abs=0.01)
+    assert geometry.auc30(*errors).item() == pytest.approx(20 / 30)
+    assert geometry.auc30(*geometry.pair_errors(still, places * 0, truth)).item() == 0
+    assert geometry.abs_rel(torch.full((1, 4), 7.0), torch.tensor([[1.0, 2, 4, 0]])).item() == pytest.approx(
+        (1 + 0.5) / 3
+    )
+
+
+def test_validation_is_the_end_of_a_recording_behind_a_gap(room):
+    sets = [frames.tolist() for _, frames in ValidationSets({"room": room}, (32, 24)).sets]
+    assert sets[0] == [272, 282, 292, 302] and sets[-1][-1] == 319
+    marked = type(room)(
+        room.rgb, torch.arange(320.0).view(-1, 1, 1).expand(-1, 72, 96), room.T_world_camera, room.intrinsics
+    )
+    training = TrainingSets(marked, split_point("room", room) - GAP, (8, 8), (2, 6), degrees=0)
+    batches = [training.__getitems__([len(training) - 1] * 20) for _ in range(20)]
+    assert max(batch.depth.max() for batch in batches) == 256 and len({batch.depth.shape[1] for batch in batches}) > 3
+
+
+def test_folders_of_frames_are_read_in_order_without_invalid_poses(tmp_path, room, caplog):
+    folder = write_room(tmp_path / "a" / "seq", room, 12)
+    write_room(tmp_path / "b", room, 3)
+    (folder / "frame-1.pose.txt").write_text("-inf " * 16), (folder / "frame-2.pose.txt").write_text("0 " * 16)
+    scenes = read_recordings(tmp_path, (96, 72))
+    assert list(scenes) == ["a/seq", "b"] and "2 of the 12 frames" in caplog.text
+    scene, kept = scenes["a/seq"], [0, *range(3, 12)]
+    torch.testing.assert_close(
+        (scene.T_world_camera, scene.intrinsics, scene.rgb),
+        (room.T_world_camera[kept], room.intrinsics, room.rgb[kept]),
+    )
+    assert not scene.depth[:, 0, :2].any() and (scene.depth - room.depth[kept])[:, 1:].abs().max() < 0.01
+    with pytest.raises(UserError, match="need at least 48"):
+        split_point("b", scenes["b"])
+    (folder / "camera-intrinsics.txt").write_text("585 0 320\n0 585 240\n0 0 1")
+    with pytest.raises(UserError, match="does not fit images of 96×72"):
+        read_recordings(tmp_path, (96, 72))
+
+
+def test_learns_depth_and_rotation_and_turns_images_into_a_cloud(out, room, tmp_path):
+    figures = results(train("multiview", out, f"{SMALL} --micro-batch-size 4 --steps 700 --data.weights room0 3"))
+    assert figures["val/abs_rel"] < 0.8 * figures["val/abs_rel_baseline"]
+    assert figures["val/rotation_deg"] < 0.6 * figures["val/rotation_deg_baseline"]
+    reconstruct(out, write_room(tmp_path / "images", room, 9), tmp_path / "cloud.ply", frames=3, keep=0.5)
+    assert len(trimesh.load(tmp_path / "cloud.ply").vertices) == 3 * (32 * 24 // 2 + 160)
+    cameras = json.loads((tmp_path / "cloud.json").read_text())["cameras"]
+    assert [camera["image"] for camera in cameras] == [f"frame-{n}.color.png" for n in (0, 4, 8)]
+    with pytest.raises(UserError, match="exists"):
+        reconstruct(out, tmp_path / "images", tmp_path / "cloud.ply")
+
+
+def test_killed_and_on_two_processes(out, other, room, tmp_path):
+    flags = f"{SMALL} --task.data {write_room(tmp_path / 'room', room)}"
+    flags += " --task.repeat-reversed --steps 40 --checkpoint.every 5"
+    job = Job("multiview", out, f"{flags} --workers 1")
+    job.wait_until(lambda: checkpoints(out))
+    job.kill()
+    assert not (out / "results.json").exists()
+    assert_same_run(train("multiview", out, flags), train("multiview", other, flags))
+    assert "DDP" in Job("multiview", tmp_path / "two", flags, processes=2).succeed().output
+    assert curve(tmp_path / "two", "train/loss") == pytest.approx(curve(other, "train/loss"), rel=1e-3)
+
+
+def test_pretrained_encoder_stays_frozen_and_out_of_checkpoints(out, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path / "dino")
+    train("multiview", out, f"{SMALL} --steps 3 --task.encoder {tmp_path}/dino")
+    assert torch.equal(
+        weights(out)["encoder.backbone.embeddings.cls_token"], weights(tmp_path / "dino")["embeddings.cls_token"]
+    )
+    assert not [name for name in weights(out / "checkpoints" / "step-00000003") if "backbone" in name]
