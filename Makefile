@@ -5,7 +5,7 @@ CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/pip install --quiet
 
-.PHONY: train test test-gpu lint format docs
+.PHONY: train test test-gpu lint format docs bench
 
 train: .venv/.core
 	$(BIN)/accelerate launch --quiet train.py $(ARGS)
@@ -25,6 +25,9 @@ format: .venv/.dev
 	$(BIN)/ruff check --fix --select I .
 	$(BIN)/ruff format .
 
+bench: .venv/.bench
+	$(BIN)/python benchmarks/bench.py $(ARGS)
+
 docs: .venv/.dev
 	$(BIN)/python docs/make_flags.py > docs/flags.md
 
@@ -42,4 +45,8 @@ docs: .venv/.dev
 
 .venv/.dev: .venv/.torch pyproject.toml
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv/.bench: .venv/.torch pyproject.toml
+	$(PIP) --editable ".[bench]"
 	touch $@

@@ -7,6 +7,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
+import accelerate.optimizer
 import psutil
 import torch
 import torch.distributed as dist
@@ -40,6 +41,8 @@ def make_accelerator(config: Config) -> Accelerator:
         gradient_as_bucket_view=options.bucket_views,
         broadcast_buffers=options.broadcast_buffers,
     )
+    # Its optimizer searches the import path for this package twice in each step, which costs a small model a third.
+    accelerate.optimizer.is_lomo_available = lambda: False
     AcceleratorState._reset_state()  # it is a singleton, and an earlier phase may have had another precision
     with _hidden_from_accelerate("ACCELERATE_USE_FSDP", "ACCELERATE_GRADIENT_ACCUMULATION_STEPS"):
         accelerator = Accelerator(

@@ -29,7 +29,7 @@ def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> t
     given = _group_flags(arguments)
     paths = [Path(path).expanduser() for path in given.pop("--config", [])]
     layers = [(path, read_config_file(path)) for path in paths]
-    named = reference or next(filter(None, [layer.pop("recipe", None) for _, layer in reversed(layers)]), None)
+    named = next(filter(None, [reference, *[layer.pop("recipe", None) for _, layer in reversed(layers)]]), None)
     stored = {}
     if "--eval-only" in given or any(layer.get("eval_only") for _, layer in layers):
         places = {key: value for _, layer in layers for key, value in layer.items() if key in ("out", "init_from")}

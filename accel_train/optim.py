@@ -1,5 +1,6 @@
 """Any number of optimizers behind the face of one, since Accelerate would unscale fp16 gradients once for each."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -98,6 +99,15 @@ class Optimizers(torch.optim.Optimizer):
                     group[option] = value
                 is_default = self.group_names[number] == "default" or len(self.group_names) == 1
                 self.scheduled[option if is_default else f"{option}/{self.group_names[number]}"] = value
+
+    def gradient_norm(self) -> Tensor:
+        """In a third of the time that clipping at infinity takes."""
+        accelerator = self._run.accelerator
+        if self._run.sharded_root:
+            return accelerator.clip_grad_norm_(self.parameters, math.inf)
+        accelerator.unscale_gradients()
+        gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+        return torch.stack(torch._foreach_norm(gradients)).norm() if gradients else torch.zeros(())
 
     def clip_modules(self) -> dict[str, Tensor]:
         """After the gradients were unscaled. Gives each norm as it was before this clipping."""

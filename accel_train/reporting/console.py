@@ -14,10 +14,16 @@ from accel_train.context import Run
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5.0
+MOST_FIGURES = 6
 
 
 def format_figures(figures: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {value:.5g}" for name, value in figures.items() if isinstance(value, int | float))
+    """The first few of each set; the files have them all."""
+    by_set: dict[str, list[str]] = {}
+    for name, value in figures.items():
+        if isinstance(value, int | float):
+            by_set.setdefault(name.rpartition("/")[0], []).append(f"{name} {value:.5g}")
+    return "  ".join(word for own in by_set.values() for word in own[:MOST_FIGURES] + ["…"] * (len(own) > MOST_FIGURES))
 
 
 class Console:

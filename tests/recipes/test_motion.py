@@ -109,7 +109,9 @@ def test_written_bvh_reads_the_same_here_and_in_bvhio(tmp_path, walk):
     )  # gimbal lock
     write_bvh(tmp_path / "clip.bvh", clips.to_animation(Clip(turns, clip.root[:3]), skeleton))
     expected = skeleton.positions(turns) + clip.root[:3, None]
-    torch.testing.assert_close(read_bvh(tmp_path / "clip.bvh").in_world(), (expected, turns), atol=1e-4, rtol=0)
+    written = read_bvh(tmp_path / "clip.bvh")
+    order = [written.names.index(name) for name in skeleton.names]
+    torch.testing.assert_close([part[:, order] for part in written.in_world()], [expected, turns], atol=1e-4, rtol=0)
     joints = {
         joint.Name: list(joint.PositionWorld)
         for joint, _, _ in bvhio.readAsHierarchy(str(tmp_path / "clip.bvh")).loadPose(2).layout()

@@ -113,9 +113,9 @@ def made_up_walks(count: int = 60, frames: int = 180) -> dict[str, Animation]:
             vectors[:, leg, 0], vectors[:, leg + 1, 0] = -swing, (0.5 + 0.6 * stride) * (sign * phase.cos()).relu() ** 2
             vectors[:, arm, 0], vectors[:, arm, 2], vectors[:, arm + 1, 0] = swing, sign * 1.2 * lift, -1.5 * bend
         walk = Animation(names, parents, torch.tensor(offsets).repeat(frames, 1, 1), from_axis_angle(vectors), 1 / FPS)
-        # The root moves so that the lower foot stays where it is, on the ground.
+        # The root moves so that the standing foot stays where it is, on the ground.
         feet = walk.in_world()[0][:, [names.index("LeftFoot"), names.index("RightFoot")]]
-        standing = torch.softmax(-100 * feet[..., 1:2], dim=1)
+        standing = torch.softmax(8 * phase.cos()[:, None, None] * torch.tensor([[-1], [1]]), dim=1)
         walk.translations[:, 0] = -(feet.diff(dim=0, prepend=feet[:1]) * standing).sum(1).cumsum(0)
         walk.translations[:, 0, 1] = -(feet * standing).sum(1)[:, 1]
         walks[f"walk-{number}"] = walk

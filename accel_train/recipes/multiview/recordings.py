@@ -119,10 +119,10 @@ def _read_depth(path: Path, size: tuple[int, int]) -> Tensor:
 
 
 def made_up_room(seed: int, size: tuple[int, int], frames: int = 320) -> Recording:
-    """A walk, twice around, through a box with patterned walls and some balls."""
+    """A walk, twice around and looking from side to side, in a box with patterned walls and some balls."""
     chance = torch.Generator().manual_seed(seed)
     half = torch.tensor([2.5, 1.3, 2.0]) + torch.rand(3, generator=chance) * 0.5
-    balls = F.normalize(torch.randn(9, 3, generator=chance) * torch.tensor([1, 0.3, 1]), dim=1) * half * 0.8
+    balls = F.normalize(torch.randn(14, 3, generator=chance) * torch.tensor([1, 0.3, 1]), dim=1) * half * 0.8
     waves, phases = (
         torch.randn(3, 6, generator=chance) * torch.tensor([0.7] * 3 + [4] * 3),
         torch.rand(6, generator=chance) * 6,
@@ -130,7 +130,7 @@ def made_up_room(seed: int, size: tuple[int, int], frames: int = 320) -> Recordi
     turn = torch.linspace(0, 4 * math.pi, frames)
     poses = torch.eye(4).repeat(frames, 1, 1)
     nod = from_axis_angle(0.2 * (2.3 * turn).sin()[:, None] * torch.eye(3)[0])
-    poses[:, :3, :3] = from_axis_angle(turn[:, None] * torch.eye(3)[1]) @ nod
+    poses[:, :3, :3] = from_axis_angle(turn.sin()[:, None] * torch.eye(3)[1]) @ nod
     poses[:, :3, 3] = torch.stack([0.8 * (turn + 2).sin(), 0.2 * (1.3 * turn).sin(), 0.6 * (turn + 2).cos()], dim=1)
     intrinsics = torch.tensor([0.9, 0.9 * size[0] / size[1], 0.5, 0.5])
     rgb, depths, local = [], [], pixel_rays(intrinsics, size[1], size[0])

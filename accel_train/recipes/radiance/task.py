@@ -44,7 +44,7 @@ class Radiance(SceneTask):
     def default_settings(self) -> dict[str, Any]:
         groups = {"grid.log_density": {"lr_scale": 3.0}, "shader": {"lr_scale": 0.05}}
         return {
-            "steps": 6000 if self.data else 1500,
+            "steps": 2500 if self.data else 1500,
             "batch_size": 4096 if self.data else 2048,
             "optim": {"name": "adam", "lr": 0.1, "groups": groups, "options": {"betas": [0.9, 0.99], "eps": 1e-15}}
             | {"schedule": "cosine", "final": 0.02},
@@ -56,10 +56,10 @@ class Radiance(SceneTask):
                 "rough_features": 1e-3,
                 "psnr": 0,
             },
-            "eval": {"every": 2000 if self.data else 500, "batch_size": 1, "samples": 8},
+            "eval": {"every": 1250 if self.data else 500, "batch_size": 1, "samples": 8},
             "checkpoint": {"every": 1000, "keep": 2},
             "log": {"every": 50},
-            "media": {"samples": 2},
+            "media": {"samples": 1},
             "distributed": {"broadcast_buffers": False},  # they change in before_step only, alike everywhere
         }
 

@@ -41,7 +41,7 @@ def render(camera: Camera) -> Tensor:
     points, directions = (origins + depth[:, None] * directions)[is_hit], directions[is_hit]
     slopes = [signed_distance(points + step) - signed_distance(points - step) for step in torch.eye(3) * 1e-3]
     normals, light = F.normalize(torch.stack(slopes, dim=1), dim=1), F.normalize(torch.tensor([0.4, -0.5, 0.8]), dim=0)
-    checks = 0.8 + 0.2 * (points * 4 + 0.5).floor().sum(1, keepdim=True).remainder(2)
+    checks = 0.65 + 0.35 * (points * 4 + 0.5).floor().sum(1, keepdim=True).remainder(2)
     diffuse = 0.45 + 0.55 * (normals @ light).clamp(min=0)[:, None]
     shine = 0.25 * (normals * F.normalize(light - directions, dim=1)).sum(1, keepdim=True).clamp(min=0) ** 20
     rgba = torch.zeros(len(origins), 4)
@@ -56,7 +56,7 @@ def render(camera: Camera) -> Tensor:
 def built_in_scene(downscale: float = 1) -> Scene:
     views, count, size = [], 48, max(1, round(SIZE / downscale))
     for number in range(count):
-        height, azimuth = -0.35 + 1.25 * (number + 0.5) / count, number * GOLDEN_ANGLE
+        height, azimuth = -0.9 + 1.8 * (number + 0.5) / count, number * GOLDEN_ANGLE
         ring = math.sqrt(1 - height**2)
         position = DISTANCE * torch.tensor([ring * math.cos(azimuth), ring * math.sin(azimuth), height])
         camera = look_at(position, torch.zeros(3), torch.tensor([0.0, 0.0, 1.0]), size, size, fov_x=0.72)

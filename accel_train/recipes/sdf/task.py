@@ -20,6 +20,7 @@ from accel_train.recipes.sdf.pictures import draw_field
 
 log = logging.getLogger(__name__)
 
+LEAST_PART = 1e-3  # of the largest: smaller loose parts of a mesh are specks
 Growth = Literal["increasing", "one-by-one", "shrinking", "fine-to-coarse", "last-only"]
 
 
@@ -130,7 +131,7 @@ class Sdf(Task):
         return {"chamfer": distances[model.level]} | {f"chamfer_level{n}": value for n, value in enumerate(distances)}
 
     def _mesh(self, model: LevelsOfDetail, level: int, cells: int) -> Mesh:
-        return extract_mesh(partial(model.in_cube, level=level), cells, model.level.device)
+        return extract_mesh(partial(model.in_cube, level=level), cells, model.level.device, LEAST_PART)
 
     def visualize(self, model: LevelsOfDetail, batch: Any) -> dict[str, Media]:
         is_y_up = self.data is not None  # as in most mesh files

@@ -69,13 +69,13 @@ class Surface(SceneTask):
         optim = {"name": "adamw", "lr": 5e-3, "options": {"betas": [0.9, 0.99], "eps": 1e-15}, "warmup": 30}
         groups = {"field.grid": {"lr_scale": 2}, "sharpness": {"lr_scale": 4}}
         return {
-            "steps": 3000 if self.data else 1200,
+            "steps": 2000 if self.data else 1000,
             "batch_size": 1024,
             "ema_decay": 0.95,
             "optim": optim | {"schedule": "wsd", "decay_share": 0.5, "final": 0.03, "groups": groups},
             "loss_weights": {"color": 1, "eikonal": 0.05, "curvature": 1e-4, "mask": 0.1, "psnr": 0, "sharpness": 0},
             "loss_schedules": {"curvature": {"name": "exponential", "warmup": 100, "final": 0.1}},
-            "eval": {"every": 1500, "batch_size": 1, "samples": 4},
+            "eval": {"every": 1000, "batch_size": 1, "samples": 4},
             "checkpoint": {"keep": 2},
             "log": {"every": 50},
             "media": {"samples": 1},

@@ -1,0 +1,164 @@
+"""Ratios of time and memory, each from loops that take turns within this one run: `make bench`."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+import torch
+import tyro
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from loops import DEVICE, LOOPS
+from works import LOG_EVERY, STRETCH, Work
+
+import accel_train
+from accel_train.checkpoint import store
+
+HERE = Path(__file__).parent
+TRAIN = [HERE.parent / "train.py", f"{HERE}/works.py:Work"]
+Part = Literal["steps", "processes", "checkpoint", "start"]
+
+
+def compare(title: str, contenders: dict[str, Callable[[Path], dict[str, float]]], rounds: int) -> None:
+    """Each contender gives {what: amount}. Prints them over the first one's: of the best rounds, and their range."""
+    taken: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            with tempfile.TemporaryDirectory() as folder:
+                AcceleratorState._reset_state(reset_partial_state=True)
+                taken[name].append(measure(Path(folder) / "run"))
+    print(f"\n{title}")
+    first = next(iter(taken.values()))
+    for name, own in taken.items():
+        cells = []
+        for what in own[0]:
+            best, ratios = min(row[what] for row in own), [a[what] / b[what] for a, b in zip(own, first, strict=True)]
+            spread = f"{min(ratios):.2f}–{max(ratios):.2f}"
+            cells.append(f"{best:9.4g} {what}  {best / min(row[what] for row in first):.2f}× ({spread})")
+        print(f"  {name:32}{'  '.join(cells)}", flush=True)
+
+
+def time_per_step(work: str, rounds: int) -> None:
+    def timed(loop):
+        return lambda folder: {"ms": 1000 * loop(work, folder).quietest_step_seconds()}
+
+    compare(f"{work}: time per step, on {DEVICE}", {name: timed(loop) for name, loop in LOOPS.items()}, rounds)
+
+
+def two_processes(rounds: int) -> None:
+    def timed(processes):
+        def measure(folder):
+            launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+            flags = f"--task.name transformer --batch-size {32 * processes} --micro-batch-size 16 --log.every 10"
+            command = [*launch, *TRAIN, "--out", folder, *flags.split()]
+            subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, capture_output=True)
+            clock = [json.loads(line)["perf/seconds"] for line in (folder / "metrics.jsonl").open()]
+            seconds = min(last - first for first, last in zip(clock, clock[STRETCH // 10 :], strict=False))
+            return {"ms per sample": 1000 * seconds / (STRETCH * 32 * processes)}
+
+        return measure
+
+    compare(
+        "transformer: one thread each, two micro-batches per step", {"two processes": timed(2), "one": timed(1)}, rounds
+    )
+
+
+def checkpoint_stall(rounds: int) -> None:
+    task = Work(ballast=10**9 // 12)  # weights and Adam's two moments, of four bytes each
+
+    def save_state(folder):
+        accelerator, model = Accelerator(), task.build_model()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
+        sum(parameter.sum() for parameter in model.parameters()).backward()
+        optimizer.step()
+        stalls = []
+        for number in range(2):
+            began = time.perf_counter()
+            accelerator.save_state(folder / str(number))
+            stalls.append(time.perf_counter() - began)
+        return {"s, first": stalls[0], "s, later": stalls[1]}
+
+    def ours(folder):
+        stalls, asked = [], False
+        for step in accel_train.run(task, accel_train.configure(task, out=folder, steps=10**6)):
+            gaps = [b - a for a, b in zip(step.model.starts, step.model.starts[1:], strict=False)]
+            if asked:
+                stalls.append(gaps[-1] - statistics.median(gaps))
+            # The next save is asked for once the last one is on the disk.
+            asked = len(gaps) >= 3 and len(store.list_checkpoints(folder / "checkpoints")) == len(stalls)
+            if len(stalls) == 2:
+                step.request_stop()
+            elif asked:
+                step.request_save()
+        return {"s, first": stalls[0], "s, later": stalls[1]}
+
+    compare(
+        "a checkpoint of 1 GB: how long training stands still", {"save_state": save_state, "accel-train": ours}, rounds
+    )
+
+
+def run_script(*command, leave=True):
+    began, env = time.perf_counter(), os.environ | {"LEAVE_AT_FIRST_STEP": "yes" * leave}
+    done = subprocess.run([sys.executable, *map(str, command)], env=env, check=True, capture_output=True)
+    return {"s": time.perf_counter() - began, "MB": int(done.stdout.split()[-1]) / 1000} if leave else {}
+
+
+def stopped_at(step: int, folder: Path) -> list:
+    """A run that looks as if it had come this far, with all the history of that. Gives its flags."""
+    for taken in accel_train.run(Work(), accel_train.configure(Work(), out=folder, steps=2 * step)):
+        if taken.step == LOG_EVERY:
+            taken.request_stop()
+    [path] = store.list_checkpoints(folder / "checkpoints")
+    manifest, later = store.read_manifest(path), path.with_name(store.checkpoint_name(step))
+    partial = path.rename(store.partial_path(later))
+    record = json.loads((partial / "metrics.jsonl").read_text())
+    lines = "".join(json.dumps(record | {"step": n}) + "\n" for n in range(LOG_EVERY, step + 1, LOG_EVERY))
+    (partial / "metrics.jsonl").write_text(lines)
+    manifest["state"]["step"], manifest["history"]["records"] = step, len(lines)
+    for name in (store.MANIFEST, store.CHECKSUMS):
+        (partial / name).unlink()
+    store.commit(later, manifest)
+    return ["--steps", 2 * step]
+
+
+def start_up(rounds: int) -> None:
+    def ours(flags_for):
+        return lambda folder: run_script(*TRAIN, "--out", folder, *flags_for(folder))
+
+    plain = {"plain Accelerate": lambda folder: run_script(HERE / "plain_start.py", folder)}
+    compare("start to first step", plain | {"accel-train": ours(lambda _: [])}, rounds)
+    sizes = {"10⁴ samples": ours(lambda _: ["--task.samples", 10**4]), "10⁹": ours(lambda _: ["--task.samples", 10**9])}
+    compare("start, by the size of the data", sizes, rounds)
+    steps = {f"at step {step:,}": ours(lambda folder, step=step: stopped_at(step, folder)) for step in (100, 10**6)}
+    compare("resume, to its first step", steps, rounds)
+
+    def whole(steps):
+        def measure(folder):
+            run_script(*TRAIN, "--out", folder, "--steps", steps, "--checkpoint.every", 500, leave=False)
+            return {
+                "MB": 1000 * json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["perf/peak_memory_gb"]
+            }
+
+        return measure
+
+    compare("peak memory, by the length of the run", {"1,000 steps": whole(1000), "10,000": whole(10_000)}, 1)
+
+
+def bench(parts: tuple[Part, ...] = ("steps", "processes", "checkpoint", "start"), rounds: int = 3) -> None:
+    if "steps" in parts:
+        time_per_step("mlp", 2 * rounds)
+        time_per_step("transformer", rounds)
+    for part, function in {"processes": two_processes, "checkpoint": checkpoint_stall, "start": start_up}.items():
+        if part in parts:
+            function(rounds)
+
+
+if __name__ == "__main__":
+    tyro.cli(bench)

@@ -1,0 +1,116 @@
+"""The work that every loop does: the same models, data and settings."""
+
+import os
+import time
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import accel_train
+
+LR, LOG_EVERY, STRETCH = 1e-3, 50, 100
+
+
+class Timed(nn.Module):
+    """Notes when each training pass begins, so that all loops are timed alike, from outside."""
+
+    def __init__(self):
+        super().__init__()
+        self.starts = []
+
+    def forward(self, x, y):
+        self.starts.append(time.perf_counter())
+        return {"loss": self.loss(x, y)}
+
+    def quietest_step_seconds(self, stretch=STRETCH):
+        return min(last - first for first, last in zip(self.starts, self.starts[stretch:], strict=False)) / stretch
+
+
+class Mlp(Timed):
+    batch_size, steps = 32, 1000
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1))
+
+    @staticmethod
+    def tensors():
+        return torch.randn(8192, 32), torch.randn(8192, 1)
+
+    def loss(self, x, y):
+        return F.mse_loss(self.layers(x), y)
+
+
+class Transformer(Timed):
+    batch_size, steps = 16, 130
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(256, 96), nn.Linear(96, 256)
+        self.blocks = nn.Sequential(*(nn.TransformerEncoderLayer(96, 4, 384, 0.0, batch_first=True) for _ in range(2)))
+
+    @staticmethod
+    def tensors():
+        return torch.randint(256, (8192, 48)), torch.randint(256, (8192, 48))
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.head(self.blocks(self.embed(x))).flatten(0, 1), y.flatten())
+
+
+WORKS = {"mlp": Mlp, "transformer": Transformer}
+
+
+class Endless:
+    def __init__(self, length):
+        self.length, self.data = length, TensorDataset(*Mlp.tensors())
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.data[index % len(self.data)]
+
+
+@dataclass
+class Work(accel_train.Task):
+    name: str = "mlp"
+    samples: int | None = None
+    """Pretend that the MLP's data has this many."""
+    ballast: int = 0
+    """Parameters to add, for the sake of their size."""
+
+    def default_settings(self):
+        work = WORKS[self.name]
+        log = {"every": LOG_EVERY, "level": "warning"}
+        return {
+            "steps": work.steps,
+            "batch_size": work.batch_size,
+            "optim.lr": LR,
+            "log": log,
+            "checkpoint.every": None,
+        }
+
+    def build_data(self):
+        return accel_train.Data(Endless(self.samples) if self.samples else TensorDataset(*WORKS[self.name].tensors()))
+
+    def build_model(self):
+        model = WORKS[self.name]()
+        if self.ballast:
+            model.ballast = nn.ParameterList(torch.randn(self.ballast // 20) for _ in range(20))
+        return model
+
+    def losses(self, model, batch, progress):
+        if os.environ.get("LEAVE_AT_FIRST_STEP"):
+            leave()
+        loss = model(*batch)["loss"]
+        return {"loss": loss + sum(part[0] for part in model.ballast) if self.ballast else loss}
+
+
+def leave():
+    import resource
+
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
+    os._exit(0)
