@@ -48,7 +48,7 @@ def find_origin(config: Config, folder: Path, settings: dict[str, Any]) -> Origi
 
 def has_gone_back(config: Config, record: dict[str, Any], settings: dict[str, Any]) -> bool:
     """Whether this very command has carried out its --resume already."""
-    source, earlier = record.get("resumed_from") or (None, None)
+    source, earlier = record.get("resumed_from") or (None, settings)
     assert config.resume
     return source == str(config.resume.resolve()) and not changes.changed_settings(earlier, settings)
 

@@ -90,6 +90,7 @@ def split_names(names: list[str]) -> tuple[list[str], list[str], list[str]]:
 
 def made_up_walks(count: int = 60, frames: int = 180) -> dict[str, Animation]:
     """A stick figure that walks in curves, each time with another pace, stride and way of holding its arms."""
+    joints: list[tuple[str, int, tuple[float, ...]]]
     joints = [("Hips", -1, (0, 0, 0)), ("Spine", 0, (0, 0.2, 0)), ("Neck", 1, (0, 0.3, 0)), ("Head", 2, (0, 0.15, 0))]
     for side, x in (("Left", 1), ("Right", -1)):
         for parent, bones in (

@@ -97,7 +97,7 @@ class Multiview(Task):
             torch.zeros_like(found.positions),
             torch.ones_like(found.depth),
         )
-        values = {}
+        values: dict[str, Tensor] = {}
         for suffix, (rotations, positions, depth) in {
             "": (found.rotations, found.positions, found.depth),
             "_baseline": still,

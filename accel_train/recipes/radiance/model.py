@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from accel_train.recipes.radiance.grid import SparseGrid
+from accel_train.recipes.radiance.grid import SparseGrid, coordinates_of
 from accel_train.recipes.radiance.marching import Paths, Samples, march, step_length
 from accel_train.recipes.scenes import volume
 from accel_train.recipes.scenes.bounds import Bounds
@@ -15,6 +15,7 @@ from accel_train.recipes.scenes.orbit import Orbit
 from accel_train.recipes.scenes.rendering import WHITE, Rendering, render_image
 
 FIRST_DENSITY = 0.3  # per half of the grid's width: a thin fog
+SOLID_FROM = 0.8  # of the radius of contracted space
 MAX_OPTICAL_DEPTH = 6.0  # behind this, less than 0.3% of the light is left
 LEAST_COLORED_WEIGHT = 2e-3
 NEAR_SHARE = 0.8  # of a camera's distance from the subject
@@ -28,6 +29,12 @@ class RadianceField(nn.Module):
         radii = torch.cartesian_prod(ticks, ticks, ticks).norm(dim=1).view((first_resolution,) * 3)
         reach = math.inf if bounds.is_bounded else 1 + 2 / first_resolution  # contracted space is a ball
         self.grid = SparseGrid(radii < reach, math.log(FIRST_DENSITY), channels)
+        if not bounds.is_bounded:
+            # The far distance starts solid. Else every ray would rush to end somewhere, and most would end too near.
+            vertices = coordinates_of(self.grid.lookup.vertices, first_resolution + 1) * (2 / first_resolution) - 1
+            self.grid.log_density.data += 6 * (
+                (vertices.norm(dim=1, keepdim=True) - SOLID_FROM) / (1 - SOLID_FROM)
+            ).clamp(0, 1)
         last = nn.Linear(64, 3)
         nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
         self.shader = nn.Sequential(nn.Linear(channels + 3, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), last)
@@ -62,6 +69,16 @@ class RadianceField(nn.Module):
             to_subject = paths.origins.norm(dim=1).clamp(min=1e-3).index_select(0, samples.rays) * self.bounds.radius
             penalties["near"] = (weights * (NEAR_SHARE - distances / to_subject).relu().square()).sum() / count
         return penalties
+
+    def depth_error(self, origins: Tensor, points: Tensor) -> Tensor:
+        """How far, relative to their distances, the rays from `origins` end from the `points` that they aim at."""
+        with torch.autocast(origins.device.type, enabled=False):
+            lengths = (points - origins).norm(dim=1)
+            paths, samples, rows, corners = self._visible_samples(origins, (points - origins) / lengths[:, None])
+            weights = volume.sample_weights(self._optical_depths(rows, corners), samples.rays, len(origins))
+            distances = paths.distances(samples.rays, samples.marks[:, None])[:, 0] * self.bounds.radius
+            gaps = (distances / lengths.index_select(0, samples.rays)).clamp(min=1e-6).log().abs().clamp(max=1)
+            return 1 - (weights * (1 - gaps)).sum() / len(origins)  # light that ends nowhere counts as far off
 
     def _optical_depths(self, rows: Tensor, corners: Tensor) -> Tensor:
         # The exponential comes after the interpolation, so that an edge can be sharper than a cell.

@@ -1,5 +1,7 @@
 """The `radiance` recipe: a radiance field from posed images."""
 
+import dataclasses
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +54,7 @@ class Radiance(SceneTask):
                 "color": 1,
                 "distortion": 1e-2,
                 "near": 0.1,
+                "sparse_depth": 0.05,
                 "rough_density": 1e-4,
                 "rough_features": 1e-3,
                 "psnr": 0,
@@ -65,8 +68,10 @@ class Radiance(SceneTask):
 
     def build_model(self) -> RadianceField:
         bounds, orbit = Bounds(**self.data_info["bounds"]), Orbit(**self.data_info["orbit"])
+        if not bounds.is_bounded:  # space is contracted beyond this radius, and what surrounds the subject shows too
+            bounds = dataclasses.replace(bounds, radius=max(bounds.radius, math.hypot(*orbit.start) / 2))
         # A cell about as wide as a pixel, at the subject. Half of an unbounded grid's width is its surroundings.
-        fitting = self.data_info["pixels_across"] * (1.1 if bounds.is_bounded else 2)
+        fitting = self.data_info["pixels_per_unit"] * 2 * bounds.radius * (1.1 if bounds.is_bounded else 2)
         resolution = self.resolution or min(256, max(32, fitting))
         field = RadianceField(bounds, orbit, round(resolution / 2**SPLITS), self.channels)
         field.register_buffer("refinements", torch.tensor(0))
@@ -96,7 +101,14 @@ class Radiance(SceneTask):
         mse = (rendering.rgb - composite(batch.rgba, background)).square().mean()
         rough_density, rough_features = model.grid.roughness(len(batch.origins))
         terms = {"color": mse, **rendering.penalties, "psnr": psnr(mse.detach())}
-        return terms | {"rough_density": rough_density, "rough_features": rough_features}
+        if len(self.sightings):  # plain floors and far walls give colour alone too little to find their depth by
+            # Most points crowd on the subject, so the far ones are drawn more often.
+            chances = self.sightings.diff(dim=1).norm(dim=2)[:, 0].clamp(max=10 * model.bounds.radius).pow(3).cumsum(0)
+            draws = torch.rand(len(batch.origins) // 8 + 1) * chances[-1]
+            chosen = self.sightings[torch.searchsorted(chances, draws)]
+            terms["sparse_depth"] = model.depth_error(*chosen.to(background.device).unbind(1))
+        firmness = 1 if model.bounds.is_bounded else 5  # photos have no outlines to hold the field in shape
+        return terms | {"rough_density": firmness * rough_density, "rough_features": firmness * rough_features}
 
     def export_files(self, model: RadianceField, folder: Path) -> dict[str, Media]:
         size = min(256, 2 * int(model.grid.resolution))

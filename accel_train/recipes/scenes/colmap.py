@@ -32,12 +32,14 @@ def read_colmap(root: Path, downscale: float) -> tuple[list[Frame], Tensor, floa
     posed = sorted((image for image in models[folder].images.values() if image.has_pose), key=lambda image: image.name)
     images, shrunk = _image_folder(root, downscale)
     finder, frames = ImageFinder(images), []
+    points = {number: point.xyz for number, point in sorted(models[folder].points3D.items())}
     for image in posed:
         camera = _camera(image, folder)
         # Shrunk copies are often saved in another format than the model names.
         if path := finder.find(image.name) or finder.find(str(Path(image.name).with_suffix(""))):
             file = inspect_image(path, (camera.width, camera.height))
-            frames.append(Frame(camera.resized(*file.size), file))
+            seen = [points[spot.point3D_id] for spot in image.get_observation_points2D()]
+            frames.append(Frame(camera.resized(*file.size), file, _as_tensor(seen)))
     if not frames:
         raise UserError(f"None of the {len(posed)} posed images of {folder} is in {images}. Put them there.")
     if len(frames) < len(posed):
@@ -47,8 +49,11 @@ def read_colmap(root: Path, downscale: float) -> tuple[list[Frame], Tensor, floa
     present = sum(path.suffix.lower() in SUFFIXES for path in images.rglob("*"))
     choice = f", the largest of {len(models)} models" if len(models) > 1 else ""
     log.info(f"{len(frames)} of the {present} images in {images} have poses in {folder}{choice}.")
-    points = np.array([point.xyz for _, point in sorted(models[folder].points3D.items())], np.float32)
-    return frames, torch.from_numpy(points).view(-1, 3), shrunk
+    return frames, _as_tensor(list(points.values())), shrunk
+
+
+def _as_tensor(points: list[Any]) -> Tensor:
+    return torch.from_numpy(np.array(points, np.float32)).view(-1, 3)
 
 
 def _read_model(folder: Path) -> Any:

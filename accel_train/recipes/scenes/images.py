@@ -54,6 +54,8 @@ class Frame:
     camera: Camera
     """At the size of the file."""
     file: ImageFile
+    points: Tensor | None = None
+    """(N, 3): the sparse points that structure from motion saw in it."""
 
 
 def inspect_image(path: Path, stated: tuple[float, float] | None) -> ImageFile:

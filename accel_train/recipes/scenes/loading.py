@@ -39,7 +39,7 @@ def load_scene(path: Path, downscale: float, val_views: int) -> Scene:
         )
 
     def read(frame: Frame) -> View:
-        return View(frame.camera.resized(*size_of(frame)), read_rgba(frame.file, size_of(frame)))
+        return View(frame.camera.resized(*size_of(frame)), read_rgba(frame.file, size_of(frame)), frame.points)
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         train, val, test = (list(pool.map(read, frames[split])) for split in SPLITS)

@@ -38,13 +38,15 @@ class SceneTask(Task):
     def build_data(self) -> Data:
         scene = load_scene(self.data, self.downscale, self.val_views) if self.data else built_in_scene(self.downscale)
         bounds, cameras = find_bounds(scene.train, scene.points), [view.camera for view in scene.train]
-        widths = [2 * bounds.radius * c.fx / (c.position - torch.tensor(bounds.center)).norm() for c in cameras]
+        scales = [c.fx / (c.position - torch.tensor(bounds.center)).norm() for c in cameras]
         info = {
             "bounds": bounds,
             "orbit": find_orbit(cameras, bounds.center),
-            "pixels_across": torch.stack(widths).median(),
+            "pixels_per_unit": torch.stack(scales).median(),
         }
         self.rays = RayDataset(scene.train)
+        seen = [(view.camera.position, view.points) for view in scene.train if view.points is not None]
+        self.sightings = torch.cat([torch.zeros(0, 2, 3), *(torch.stack([at.expand_as(p), p], 1) for at, p in seen)])
         return Data(self.rays, scene.val or None, scene.test or None, info=info)
 
     def collate_samples(self, samples: list[View]) -> list[View]:

@@ -13,6 +13,7 @@ from accel_train.recipes.scenes.cameras import Camera, CameraTable
 class View:
     camera: Camera
     rgba: Tensor  # (H, W, 4) uint8
+    points: Tensor | None = None  # (N, 3): the sparse points that it sees
 
 
 @dataclass(frozen=True)
