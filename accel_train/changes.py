@@ -11,7 +11,7 @@ from accel_train.settings import HIDDEN, LENGTHS, ONE_OFF
 
 FREE = (
     *ONE_OFF,
-    *("format_version", "out", "workers", "note", "profile", "init_from", "init_strict", "last_phase"),
+    *("format_version", "out", "workers", "note", "profile", "recompute", "init_from", "init_strict", "last_phase"),
     *("log", "media", "track", "checkpoint", "optim.max_skips", "cuda.allocator"),
     *("eval.batch_size", "eval.at_start", "eval.test_every", "eval.save_metrics", "eval.save_outputs"),
     *("distributed.find_unused_parameters", "distributed.bucket_*", "distributed.backend"),

@@ -252,6 +252,8 @@ class Config:
     """Mixed precision. None: the launch config's."""
     compile: bool = False
     """Compile the task's losses with torch.compile."""
+    recompute: tuple[str, ...] = ()
+    """Globs of modules whose activations are computed again in the backward pass, to save memory."""
     deterministic: bool = False
     """Allow only deterministic algorithms, for bit-identical results on a GPU. A CPU always prefers them."""
     loss_weights: dict[str, float] = field(default_factory=dict)

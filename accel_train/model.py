@@ -16,6 +16,7 @@ from accel_train.groups import sort_into_groups
 from accel_train.lookup import RECIPES, find_task, is_same_task, task_name
 from accel_train.objective import Objective
 from accel_train.patterns import named_parameters, plain_name, select
+from accel_train.recompute import recompute_activations
 from accel_train.seeding import derive_key, seed_generators
 from accel_train.settings import build_task
 from accel_train.task import Progress, Task, defines
@@ -52,6 +53,7 @@ def build_model(run: Run) -> nn.Module:
         model.train()
     _freeze(run, model)
     _check_later_phases(run, model)
+    recompute_activations(model, config.recompute)
     run.built_trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
     if checkpoint:
         restore_model(run, model, checkpoint)

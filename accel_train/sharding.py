@@ -125,16 +125,18 @@ def whole_parameters(root: nn.Module | None) -> Iterator[None]:
     from torch.distributed.fsdp import FSDPModule
 
     states = [module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule)]
-    groups = [group for state in states for group in state._fsdp_param_groups]
+    groups: list[Any] = [group for state in states for group in state._fsdp_param_groups]
     after_forward = [group.post_forward_mesh_info for group in groups]
     for group in groups:
         group.post_forward_mesh_info = None  # as set_reshard_after_forward(False), which cannot be undone exactly
         group.unshard()
         group.wait_for_unshard()
+        group._to_sharded = lambda: None  # which a task's call of state_dict would do, on its process alone
     try:
         yield
     finally:
         for group, setting in zip(groups, after_forward, strict=True):
+            del group._to_sharded
             group.reshard()
             group.post_forward_mesh_info = setting
         states[0]._comm_ctx.post_forward_order.clear()

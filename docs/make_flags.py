@@ -36,6 +36,8 @@ def table(title, cls, prefix):
             default = "" if defaults[name] in ([], {}) else f"`{defaults[name]}`"
             meaning = meanings[name].replace("*", r"\*").replace("<", r"\<")
             lines.append(f"| `{flag_name(prefix + name)}` | {default} | {meaning} |")
+        elif prefix:
+            lines += table("", kind, f"{prefix}{name}.")[3:]
     return lines
 
 

@@ -115,7 +115,7 @@ class Measured(Regression):
         return {"y": model(batch["x"])}
 
     def export_files(self, model, folder):
-        (folder / "bias.txt").write_text(str(model.head.bias.tolist()))
+        (folder / "bias.txt").write_text(str(model.state_dict()["head.bias"].tolist()))
         fault("export")
 
 

@@ -80,6 +80,7 @@ def test_sharded_run_equals_a_plain_one_and_resumes_bit_for_bit(out, other, unsh
     assert [shard["model"]["head.weight"]["__shard__"].shape for shard in shards] == [(2, 16), (1, 16)]
     assert_close(out, unsharded)
     assert_close(weights(out, "best.safetensors"), weights(unsharded, "best.safetensors"))
+    assert json.loads((out / "bias.txt").read_text()) == weights(out, "best.safetensors")["head.bias"].tolist()
     assert results(out) == pytest.approx(results(unsharded), rel=1e-4)
 
     Job("Measured", other, f"{SHARDED} --distributed.shard", processes=2, env={"FAULT": "step 10 SIGKILL"}).fail()
