@@ -91,6 +91,18 @@ def test_unsupported_fisheye_and_damaged_model_are_refused_by_name(tmp_path):
         load_scene(tmp_path, 1, 0)
 
 
+@pytest.mark.parametrize("name", ["cameras.bin", "images.bin", "points3D.bin"])
+@pytest.mark.parametrize("kept", [0, -3])
+def test_binary_model_that_is_cut_short_is_refused(tmp_path, name, kept):
+    options = pycolmap.SyntheticDatasetOptions(num_rigs=1, num_frames_per_rig=3, num_points3D=10)
+    pycolmap.synthesize_dataset(options).write_binary(tmp_path)
+    with pytest.raises(UserError, match="no images folder"):
+        load_scene(tmp_path, 1, 0)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:kept])
+    with pytest.raises(UserError, match="Cannot read the COLMAP model"):
+        load_scene(tmp_path, 1, 0)
+
+
 def test_bounds_follow_the_sparse_points_and_not_their_strays():
     views = shapes.built_in_scene(downscale=4).train
     for view in views:

@@ -59,12 +59,34 @@ def _as_tensor(points: list[Any]) -> Tensor:
 def _read_model(folder: Path) -> Any:
     pycolmap = import_extra("pycolmap", "colmap", "Reading a COLMAP model")
     try:
-        return pycolmap.Reconstruction(folder)
+        is_binary = all((folder / f"{name}.bin").is_file() for name in ("cameras", "images", "points3D"))
+        if is_binary:
+            _require_whole_records(folder)
+        model = pycolmap.Reconstruction(folder)
+        size = 8 + sum(24 + 8 * len(camera.params) for camera in model.cameras.values())
+        if is_binary and (folder / "cameras.bin").stat().st_size < size:
+            raise ValueError("cameras.bin is cut short")
+        return model
     except (ValueError, RuntimeError, IndexError, MemoryError) as error:
         cause = re.sub(r"\[\w+\.\w+:\d+\] ", "", str(error))[:200]
         raise UserError(
             f"Cannot read the COLMAP model {folder} ({cause}). It needs whole cameras, images and points3D files."
         ) from None
+
+
+def _require_whole_records(folder: Path) -> None:
+    """pycolmap reads on past the end of a binary file that is cut short: it then hangs, or makes values up."""
+    for name, head_bytes, item_bytes in (("images.bin", 64, 24), ("points3D.bin", 43, 8)):
+        data, end = (folder / name).read_bytes(), 8
+        for _ in range(int.from_bytes(data[:8], "little")):
+            end += head_bytes
+            if name == "images.bin":  # its file name ends in a zero byte
+                end = data.find(b"\0", end) + 1 or len(data)
+            end += 8 + item_bytes * int.from_bytes(data[end : end + 8], "little")
+            if end > len(data):
+                break
+        if end > len(data):
+            raise ValueError(f"{name} is cut short")
 
 
 def _image_folder(root: Path, downscale: float) -> tuple[Path, float]:
