@@ -69,7 +69,7 @@ class Surface(SceneTask):
         optim = {"name": "adamw", "lr": 5e-3, "options": {"betas": [0.9, 0.99], "eps": 1e-15}, "warmup": 30}
         groups = {"field.grid": {"lr_scale": 2}, "sharpness": {"lr_scale": 4}}
         return {
-            "steps": 2000 if self.data else 1000,
+            "steps": 2000,
             "batch_size": 1024,
             "ema_decay": 0.95,
             "optim": optim | {"schedule": "wsd", "decay_share": 0.5, "final": 0.03, "groups": groups},
