@@ -34,6 +34,7 @@ def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> t
     if "--eval-only" in given or any(layer.get("eval_only") for _, layer in layers):
         places = {key: value for _, layer in layers for key, value in layer.items() if key in ("out", "init_from")}
         places |= {key: given[flag_name(key)][0] for key in ("out", "init_from") if given.get(flag_name(key))}
+        places = {key: value for key, value in places.items() if value != "None"}
         out = places.get("out") or Path("runs") / task_name(_task_class(named or default_task))
         stored = _stored_settings(Path(out).expanduser(), places.get("init_from"))
     # A stored run names its task too, but only a recipe is taken from there: loading a run never runs its code.

@@ -25,7 +25,7 @@ def main() -> None:
         return
     if arguments in (["-h"], ["--help"]):
         print("\n".join(f"accel-train {name:12} {about}" for name, (_, about) in TOOLS.items()), "Or train:", sep="\n")
-    if len(arguments) > 1 and not arguments[0].endswith(".py") and not arguments[1].startswith("-"):
+    if len(arguments) > 1 and arguments[0].isidentifier() and not arguments[1].startswith("-"):
         with errors_for_people():
             raise UserError(f"{no_match('The command', arguments[0], TOOLS)} To train, name just the task.")
     with accel_train.command("task.py" if Path("task.py").is_file() else "radiance") as (task, config):
