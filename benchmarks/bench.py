@@ -58,7 +58,7 @@ def two_processes(rounds: int) -> None:
             launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
             flags = f"--task.name transformer --batch-size {32 * processes} --micro-batch-size 16 --log.every 10"
             command = [*launch, *TRAIN, "--out", folder, *flags.split()]
-            subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, capture_output=True)
+            subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.PIPE)
             clock = [json.loads(line)["perf/seconds"] for line in (folder / "metrics.jsonl").open()]
             seconds = min(last - first for first, last in zip(clock, clock[STRETCH // 10 :], strict=False))
             return {"ms per sample": 1000 * seconds / (STRETCH * 32 * processes)}
@@ -106,7 +106,7 @@ def checkpoint_stall(rounds: int) -> None:
 
 def run_script(*command, leave=True):
     began, env = time.perf_counter(), os.environ | {"LEAVE_AT_FIRST_STEP": "yes" * leave}
-    done = subprocess.run([sys.executable, *map(str, command)], env=env, check=True, capture_output=True)
+    done = subprocess.run([sys.executable, *map(str, command)], env=env, check=True, stdout=subprocess.PIPE)
     return {"s": time.perf_counter() - began, "MB": int(done.stdout.split()[-1]) / 1000} if leave else {}
 
 

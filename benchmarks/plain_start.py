@@ -1,8 +1,8 @@
 """A plain Accelerate script, up to its first step."""
 
 import os
-import resource
 import sys
+from pathlib import Path
 
 import torch
 from accelerate import Accelerator
@@ -15,5 +15,5 @@ model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU()
 loader = DataLoader(TensorDataset(torch.randn(8192, 32), torch.randn(8192, 1)), 32, shuffle=True)
 model, optimizer, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
 next(iter(loader))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
+print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0], flush=True)
 os._exit(0)

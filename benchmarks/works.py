@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -110,7 +111,5 @@ class Work(accel_train.Task):
 
 
 def leave():
-    import resource
-
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, flush=True)
+    print(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0], flush=True)
     os._exit(0)
