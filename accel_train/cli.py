@@ -12,6 +12,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from accel_train.config import Config
+from accel_train.distributed import leave_process_groups
 from accel_train.errors import Interrupted, UserError
 from accel_train.finishing import unfinished
 from accel_train.flags import parse_command
@@ -31,8 +32,7 @@ def command(
         except BrokenPipeError:  # as in `--help | head`
             os._exit(128 + signal.SIGPIPE)
         yield parsed
-    if dist.is_initialized():
-        dist.destroy_process_group()
+    leave_process_groups()
     if unfinished:
         sys.exit(3)
 

@@ -1,6 +1,8 @@
 """Start Accelerate so that it does what the launch says, and let the processes talk on the host."""
 
+import gc
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -101,6 +103,15 @@ def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
 @cache
 def _host_group(timeout_minutes: float) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
+
+
+def leave_process_groups() -> None:
+    """Gloo's threads must let go of their last tensors while Python still runs, or the process aborts as it exits."""
+    if dist.is_initialized():
+        time.sleep(0.2)  # which also lets a slower peer read the last message before its connection closes
+        _host_group.cache_clear()
+        dist.destroy_process_group()
+        gc.collect()
 
 
 class Peers:
