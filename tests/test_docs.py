@@ -15,7 +15,7 @@ from accel_train.flags import _flag_types, _positive, parse_command
 from accel_train.phases import plan_phases
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FLAGS_OF_OTHER_PROGRAMS = {"--help", "--config", "--quiet", "--logdir", "--kills", "--frames", "--keep"}
+FLAGS_OF_OTHER_PROGRAMS = {"--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--frames", "--keep"}
 
 
 def blocks(language, pages=PAGES):
