@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from accel_train import Mesh, UserError, import_extra
+from accel_train.recipes.decoding import decode_text
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def _parse(trimesh: Any, content: bytes, kind: str) -> tuple[Any, Any]:
 
 def _parse_obj(content: bytes) -> tuple[Any, Any]:
     """Only positions and faces. trimesh takes a negative index from the file's end, not from its own line."""
-    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = decode_text(content)
     vertices: list[list[float]] = []
     polygons: list[list[int]] = []
     for number, line in enumerate(re.sub(r"\\\r?\n", " ", text).splitlines(), 1):

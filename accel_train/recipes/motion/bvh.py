@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.decoding import decode_text
 from accel_train.recipes.rotations import from_axis_angle
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def read_bvh(path: Path) -> Animation:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over 256 MiB, the limit for a BVH file. Cut it into clips.")
         raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+        text = decode_text(raw)
         parts = re.fullmatch(r"(.*?)\bMOTION\s+Frames\s*:\s*(\d+)\s+Frame\s*Time\s*:\s*(\S+)(.*)", text, re.S | re.I)
         if not parts or not float(parts[3]) > 0:
             raise ValueError("it has no MOTION section with Frames and a Frame Time above 0")

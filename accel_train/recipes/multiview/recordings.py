@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.decoding import decode_text
 from accel_train.recipes.multiview.geometry import pixel_rays
 from accel_train.recipes.rotations import from_axis_angle
 from accel_train.recipes.scenes.images import READ_ERRORS, ImageFinder, inspect_image, read_rgba
@@ -58,7 +59,7 @@ def read_recordings(root: Path, size: tuple[int, int]) -> dict[str, Recording]:
 def _read_matrix(path: Path, side: int) -> Tensor | None:
     with path.open("rb") as file:
         raw = file.read(MAX_TEXT_BYTES)
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = decode_text(raw)
     try:
         values = torch.tensor([float(word) for word in re.sub(r"#.*|[,;\[\]]", " ", text).split()])
     except ValueError:
