@@ -5,8 +5,8 @@ from accel_train.cli import command
 from accel_train.config import Config
 from accel_train.driver import run
 from accel_train.errors import Interrupted, UserError, import_extra
+from accel_train.exporting import load_model
 from accel_train.media import Figure, Image, Media, Mesh, Text, Video
-from accel_train.model import load_model
 from accel_train.settings import configure
 from accel_train.steps import Step
 from accel_train.task import Data, Progress, Task

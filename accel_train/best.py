@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from accel_train.checkpoint import store
 from accel_train.context import Run
 from accel_train.errors import UserError, no_match
-from accel_train.model import export_weights
+from accel_train.exporting import export_weights
 from accel_train.sharding import gathered, placed_like
 from accel_train.task import defines
 from accel_train.weights import host_copy, load_tensors, model_tensors, read_weights, save_weights

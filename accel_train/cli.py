@@ -12,10 +12,10 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from accel_train.config import Config
-from accel_train.distributed import leave_process_groups
 from accel_train.errors import Interrupted, UserError
 from accel_train.finishing import unfinished
 from accel_train.flags import parse_command
+from accel_train.peers import leave_process_groups
 from accel_train.task import Task
 
 PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")

@@ -14,7 +14,7 @@ from accel_train.checkpoint.store import Checkpoint
 from accel_train.config import Config
 from accel_train.data.loading import MicroBatch, TrainLoader
 from accel_train.data.splits import Splits
-from accel_train.distributed import Peers
+from accel_train.peers import Peers
 from accel_train.seeding import derive_key, seed_generators
 from accel_train.signals import StopSignals
 from accel_train.task import Progress, Task

@@ -1,27 +1,18 @@
-"""Start Accelerate so that it does what the launch says, and let the processes talk on the host."""
+"""Set up Accelerate and torch so that they do what the launch says."""
 
-import gc
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
-from typing import Any, TypeVar
 
 import accelerate.optimizer
-import psutil
 import torch
-import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs, PartialState
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 
-from accel_train import launcher
 from accel_train.config import Config
 from accel_train.errors import UserError
-
-Result = TypeVar("Result")
 
 
 def make_accelerator(config: Config) -> Accelerator:
@@ -75,14 +66,6 @@ def _hidden_from_accelerate(*variables: str) -> Iterator[None]:
         os.environ.update(hidden)
 
 
-def share_out_threads() -> None:
-    if launcher.user_chose_threads() or not (launcher.is_launched() or "LOCAL_WORLD_SIZE" in os.environ):
-        return
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    torch.set_num_threads(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-
-
 @contextmanager
 def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -98,67 +81,3 @@ def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(was_deterministic, warn_only=was_warn_only)
-
-
-@cache
-def _host_group(timeout_minutes: float) -> Any:
-    return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
-
-
-def leave_process_groups() -> None:
-    """Gloo's threads must let go of their last tensors while Python still runs, or the process aborts as it exits."""
-    if dist.is_initialized():
-        time.sleep(0.2)  # which also lets a slower peer read the last message before its connection closes
-        _host_group.cache_clear()
-        dist.destroy_process_group()
-        gc.collect()
-
-
-class Peers:
-    """Collectives on the host, which never wait for a device. Every process must make the same calls in order."""
-
-    def __init__(self, config: Config) -> None:
-        state = PartialState()
-        self.rank, self.count = state.process_index, state.num_processes
-        self.is_main = self.rank == 0
-        self._is_local_main = state.is_local_main_process
-        self._group = _host_group(config.distributed.timeout_minutes) if self.count > 1 else None
-
-    def gather(self, value: Result) -> list[Result]:
-        if self.count == 1:
-            return [value]
-        values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value, group=self._group)
-        return values
-
-    def largest(self, values: list[float]) -> list[float]:
-        if self.count == 1:
-            return values
-        tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
-        return tensor.tolist()
-
-    def wait(self) -> None:
-        self.largest([0.0])
-
-    def on_main(self, function: Callable[[], Result]) -> Result:
-        """Call it on the main process, and give every process its result or its `UserError`."""
-        if self.count == 1:
-            return function()
-        outcome: Any = None
-        try:
-            outcome = function() if self.is_main else None
-        except UserError as error:
-            outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError):
-            raise outcome
-        return outcome
-
-    def local_main_first(self, function: Callable[[], Result]) -> Result:
-        if not self._is_local_main:
-            self.wait()
-        result = function()
-        if self._is_local_main:
-            self.wait()
-        return result

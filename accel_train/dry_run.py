@@ -12,10 +12,11 @@ from typing import Any
 
 from accel_train.config import Config
 from accel_train.conversion import flatten
+from accel_train.exporting import load_model
 from accel_train.finishing import unfinished
 from accel_train.folder import is_finished
-from accel_train.model import load_model
-from accel_train.phases import Loop, plan_phases
+from accel_train.phase_plan import plan_phases
+from accel_train.phases import Loop
 from accel_train.settings import LENGTHS, nest, overlay
 from accel_train.startup import DRY_RUN_PREFIX, launch
 from accel_train.steps import Step

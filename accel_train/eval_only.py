@@ -21,7 +21,7 @@ from accel_train.files import file_name, write_text
 from accel_train.folder import RESULTS, read_record, update_record
 from accel_train.metrics import Measured, batches_of, call_on, measure, model_figures, per_sample, term_figures
 from accel_train.model import build_model
-from accel_train.phases import plan_phases
+from accel_train.phase_plan import plan_phases
 from accel_train.reporting.media_files import write_media
 from accel_train.reporting.results import closing_summary, write_csv, write_results
 from accel_train.resuming import Origin

@@ -14,10 +14,10 @@ from accel_train.context import Run
 from accel_train.ema import Ema
 from accel_train.errors import Interrupted, UserError
 from accel_train.evaluation import Evaluator, inference
+from accel_train.exporting import export_weights
 from accel_train.files import scratch_folder, unused_path
 from accel_train.folder import OWN_NAMES, read_record, update_record
 from accel_train.media import Media
-from accel_train.model import export_weights
 from accel_train.reporting.reporter import Reporter
 from accel_train.reporting.results import closing_summary, write_results
 from accel_train.task import defines

@@ -14,10 +14,11 @@ import tyro
 
 from accel_train import pretrained
 from accel_train.config import Config
-from accel_train.conversion import field_values, flag_name, flatten, from_plain, parse_value, public_fields, to_plain
+from accel_train.conversion import field_values, flag_name, from_plain, public_fields
 from accel_train.errors import UserError, no_match
 from accel_train.eval_only import weights_to_evaluate
 from accel_train.lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
+from accel_train.pairs import pairs_registry
 from accel_train.settings import ONE_OFF, apply_layers, nest, overlay, read_config_file, without_hidden
 from accel_train.task import Task
 
@@ -44,16 +45,13 @@ def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> t
 
     task_values: dict[str, Any] = {}
     for path, layer in layers:
+        if not isinstance(layer.get("task") or {}, dict):
+            raise UserError(f"In {path}: `task` takes the task's fields; name the task with `recipe`.")
         try:
             task_values |= field_values(cls, without_hidden(layer.pop("task", None) or {}), "task")
             overlay(Config(), layer)
-        except (UserError, AttributeError) as error:
-            cause = (
-                error
-                if isinstance(error, UserError)
-                else "`task` takes the task's fields; name the task with `recipe`."
-            )
-            raise UserError(f"In {path}: {cause}") from None
+        except UserError as error:
+            raise UserError(f"In {path}: {error}") from None
     task, flags = _parse_flags(cls, task_values, [layer for _, layer in layers], given)
     return task, apply_layers(Config(), task.default_settings(), *(layer for _, layer in layers), flags)
 
@@ -95,17 +93,8 @@ def _stored_settings(out: Path, init_from: str | None) -> dict[str, Any]:
     """--eval-only builds the model as it was trained, without its flags being typed again."""
     source = weights_to_evaluate(out, Path(init_from) if init_from else None)
     settings = read_config_file(out / "config.yaml") if source == out else dict(pretrained.read_info(source).config)
-    dropped = (
-        *ONE_OFF,
-        "format_version",
-        "out",
-        "init_from",
-        "init_strict",
-        "distributed",
-        "track",
-        "checkpoint",
-        "workers",
-    )
+    dropped = {*ONE_OFF, "format_version", "out", "init_from", "init_strict"}
+    dropped |= {"distributed", "track", "checkpoint", "workers"}  # they were for that machine
     return {key: value for key, value in settings.items() if key not in dropped}
 
 
@@ -130,7 +119,7 @@ def _parse_flags(
         prog=f"{Path(sys.argv[0]).name} [RECIPE | file.py:Class]",
         description=_description(cls),
         console_outputs=os.environ.get("LOCAL_RANK", "0") == "0",
-        registry=_pairs_registry(),
+        registry=pairs_registry(),
     )
     flags: dict[str, Any] = {}
     for flag in given:
@@ -188,41 +177,6 @@ def _draft(cls: type[Task], values: Mapping[str, Any]) -> Any:
         if field.init or default is not tyro.MISSING:
             object.__setattr__(draft, field.name, values.get(field.name, default))
     return draft
-
-
-def _pairs_registry() -> tyro.constructors.ConstructorRegistry:
-    """A dict is one flag with pairs. Left alone, tyro would make a flag of each key of its default."""
-    registry = tyro.constructors.ConstructorRegistry()
-
-    def from_word(word: str, name: str) -> Any:
-        is_text = "=" in word or (word[:1].isalpha() and word.lower() not in ("true", "false"))
-        return word if is_text else parse_value(word, name)
-
-    def from_words(words: list[str]) -> dict[str, Any]:
-        if len(words) % 2:
-            raise ValueError(f"expected pairs of a name and a value, but got {' '.join(words)}")
-        return {name: from_word(word, name) for name, word in zip(words[::2], words[1::2], strict=True)}
-
-    @registry.primitive_rule
-    def pairs(info: tyro.constructors.PrimitiveTypeInfo) -> tyro.constructors.PrimitiveConstructorSpec[Any] | None:
-        if info.type_origin is not dict:
-            return None
-        return tyro.constructors.PrimitiveConstructorSpec(
-            nargs="*",
-            metavar="[NAME VALUE ...]",
-            instance_from_str=from_words,
-            is_instance=lambda value: isinstance(value, dict),
-            str_from_instance=lambda value: [word for k, v in value.items() for word in (str(k), _inline(v))],
-        )
-
-    return registry
-
-
-def _inline(value: Any) -> str:
-    plain = to_plain(value)
-    if dataclasses.is_dataclass(value):
-        plain = {key: item for key, item in plain.items() if item != to_plain(getattr(type(value), key))}
-    return ",".join(f"{key}={item}" for key, item in flatten(plain).items()) if isinstance(plain, dict) else str(plain)
 
 
 def _description(cls: type[Task]) -> str:

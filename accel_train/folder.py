@@ -23,11 +23,8 @@ RUN_FORMAT = 1
 RECORD = "run.json"
 LOCK = ".lock"
 RESULTS = ("results.json", "results.csv", "report.html")
-OWN_NAMES = (
-    *RESULTS,
-    *("model.safetensors", "best.safetensors", "config.yaml", "metrics.jsonl"),
-    *("tensorboard", "logs", "media", "phases", "checkpoints", RECORD),
-)
+OUTCOME = (*RESULTS, "model.safetensors", "best.safetensors", "metrics.jsonl")
+OWN_NAMES = (*OUTCOME, "config.yaml", "tensorboard", "logs", "media", "phases", "checkpoints", RECORD)
 
 _locked_here: set[Path] = set()
 _record_lock = threading.Lock()

@@ -1,11 +1,9 @@
-"""Build the task's model, start it from stored weights, freeze parts of it, and notice when it changes shape."""
+"""Build the task's model, start it from stored weights, and freeze parts of it."""
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from accel_train import pretrained, sharding
@@ -13,14 +11,13 @@ from accel_train.checkpoint.contents import restore_model
 from accel_train.context import Run
 from accel_train.errors import UserError, shortlist
 from accel_train.groups import sort_into_groups
-from accel_train.lookup import RECIPES, find_task, is_same_task, task_name
+from accel_train.lookup import is_same_task
 from accel_train.objective import Objective
 from accel_train.patterns import named_parameters, plain_name, select
 from accel_train.recompute import recompute_activations
 from accel_train.seeding import derive_key, seed_generators
-from accel_train.settings import build_task
-from accel_train.task import Progress, Task, defines
-from accel_train.weights import host_copy, load_tensors, model_tensors, save_weights
+from accel_train.task import Task
+from accel_train.weights import model_tensors
 
 log = logging.getLogger(__name__)
 
@@ -113,78 +110,3 @@ def _check_later_phases(run: Run, model: nn.Module) -> None:
 
 def _names(model: nn.Module) -> list[str]:
     return [*named_parameters(model, with_aliases=True), *(plain_name(name) for name, _ in model.named_buffers())]
-
-
-class ModelChanges:
-    """Calls the task's `before_step`, and tells whether DDP, the optimizer and the EMA must look again."""
-
-    def __init__(self, run: Run, model: nn.Module) -> None:
-        self._run, self._model = run, model
-        self._is_needed = defines(run.task, "before_step")
-        self._remember()
-
-    def _remember(self) -> None:
-        self._known = {name: (p, p.shape, p.requires_grad) for name, p in named_parameters(self._model).items()}
-
-    def before_step(self, progress: Progress) -> bool:
-        if not self._is_needed:
-            return False
-        self._run.seed("before_step", progress.step)  # the same on every process
-        with torch.no_grad():
-            self._run.task.before_step(self._model, progress)
-        current = named_parameters(self._model)
-        if current.keys() != self._known.keys():
-            raise UserError(
-                f"before_step added or removed parameters ({shortlist(current.keys() ^ self._known.keys())}), which a "
-                "resume could not rebuild. Create every parameter in build_model; before_step may then resize it."
-            )
-        has_changed = False
-        for name, parameter in current.items():
-            known, shape, was_trainable = self._known[name]
-            is_replaced = parameter is not known or parameter.shape != shape
-            if is_replaced and self._run.sharded_root:
-                raise UserError(f"before_step replaced {name}, which does not work with sharding (FSDP2). Use DDP.")
-            if name in self._run.frozen:
-                parameter.requires_grad_(False)
-            if parameter is known and parameter.shape != shape:
-                self._renew(parameter)
-            has_changed |= is_replaced or (parameter.requires_grad and not was_trainable)
-        if has_changed:
-            self._model.to(self._run.accelerator.device)
-            self._remember()
-        return has_changed
-
-    def _renew(self, old: nn.Parameter) -> None:
-        """After `p.data = larger`, autograd still expects the old shape of this object."""
-        new = nn.Parameter(old.data, old.requires_grad)
-        for module in self._model.modules():
-            for name, parameter in list(module._parameters.items()):
-                if parameter is old:
-                    setattr(module, name, new)
-
-
-def export_weights(run: Run, model: nn.Module, path: Path) -> None:
-    """Collective: sharded tensors are gathered, one at a time."""
-    whole = ((name, sharding.gathered(tensor.detach())) for name, tensor in model_tensors(model).items())
-    tensors = {name: host_copy(tensor) for name, tensor in whole if run.peers.is_main}
-    run.peers.on_main(lambda: save_weights(tensors, path, run.weights_info(model)))
-
-
-def load_model(source: str | Path, task: Task | type[Task] | None = None, device: str | torch.device = "cpu") -> Any:
-    """The model of a run folder or weights file, in evaluation mode, without its data.
-
-    A recipe is found from the file. For a task of your own, give its class (its fields come from the file) or an
-    instance: a weights file never chooses code to run.
-    """
-    stored, info, left_out = pretrained.read_any(Path(source))
-    recipe = info.config.get("recipe")
-    if task is None and recipe not in RECIPES:
-        trained_by = f"was trained by {recipe}" if recipe else "was not written by accel-train"
-        raise UserError(f"{source} {trained_by}. Give the task too: load_model(path, YourTask).")
-    if not isinstance(task, Task):
-        task = build_task(task or find_task(str(recipe)), info.config.get("task", {}))
-    model = call_build_model(task, info.data_info)
-    if misfit := load_tensors(model, stored, info.resized):
-        fix = "This checkpoint leaves tensors out: finish its run first." if left_out else "Check the task's fields."
-        raise UserError(f"{source} does not fit the model of {task_name(type(task))}.\n{misfit.describe()}\n{fix}")
-    return model.to(device).eval()

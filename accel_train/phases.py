@@ -4,10 +4,8 @@ import dataclasses
 import itertools
 import json
 import logging
-import math
 import shutil
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,22 @@ from accel_train.checkpoint.remote import prepare_remote
 from accel_train.checkpoint.store import list_checkpoints, open_checkpoint
 from accel_train.config import Config, Phase
 from accel_train.errors import UserError, no_match
-from accel_train.files import file_name, replacing, scratch_folder, write_text
+from accel_train.files import replacing, scratch_folder, write_text
 from accel_train.finishing import move_export
-from accel_train.folder import RESULTS, add_notice, is_finished, read_record, set_aside, start_over, update_record
+from accel_train.folder import (
+    OUTCOME,
+    add_notice,
+    is_finished,
+    read_record,
+    set_aside,
+    start_over,
+    update_record,
+)
+from accel_train.phase_plan import PlannedPhase, plan_phases
 from accel_train.plan import split_batch
 from accel_train.reporting.results import closing_summary, write_results
 from accel_train.resuming import find_origin, has_gone_back, is_kin
-from accel_train.settings import LENGTHS, apply_layers, describe, nest, overlay, to_yaml
+from accel_train.settings import describe, overlay, to_yaml
 from accel_train.startup import launch, lock_folder
 from accel_train.steps import Step
 from accel_train.task import Task
@@ -31,65 +38,6 @@ from accel_train.task import Task
 log = logging.getLogger(__name__)
 
 Loop = Callable[[Task, Config], Generator[Step, None, None]]
-WHOLE_RUN_ONLY = ("out", "phases", "last_phase", "resume", "fresh", "eval_only", "dry_run", "init_from")
-
-
-@dataclass(frozen=True)
-class PlannedPhase:
-    name: str
-    task: Task
-    config: Config
-    from_best: bool
-
-
-def plan_phases(task: Task, config: Config) -> list[PlannedPhase]:
-    """Every phase's settings, so that a mistake in the last one shows before the first one runs."""
-    base = dataclasses.replace(config, phases={}, last_phase=None, resume=None, fresh=False, **dict.fromkeys(LENGTHS))  # type: ignore[arg-type]
-    planned: list[PlannedPhase] = []
-    for name, given in config.phases.items():
-        layer = nest(given)
-        try:
-            if name != file_name(name):
-                raise UserError("its name becomes a folder's, so use letters, digits, - and _ only.")
-            if refused := [key for key in WHOLE_RUN_ONLY if key in layer]:
-                raise UserError(f"{refused[0]} belongs to the whole run. Move it out of the phase.")
-            from_best, own_task = bool(layer.pop("from_best", False)), overlay(task, layer.pop("task", {}), "task")
-            if from_best and not (planned and planned[-1].config.eval.best):
-                raise UserError("from_best needs a phase before it that has eval.best.")
-            inherited = {"init_strict": True} if planned else {}  # the flag is about --init-from only
-            planned.append(PlannedPhase(name, own_task, apply_layers(base, inherited, layer), from_best))
-        except UserError as error:
-            raise UserError(f"In the phase {name!r}: {error}") from None
-    planned = _share_length(config, planned)
-    if config.last_phase is not None and config.last_phase not in config.phases:
-        raise no_match("--last-phase", config.last_phase, config.phases)
-    return planned[: list(config.phases).index(config.last_phase) + 1] if config.last_phase else planned
-
-
-def _share_length(config: Config, phases: list[PlannedPhase]) -> list[PlannedPhase]:
-    def length(config: Config) -> tuple[str, float] | None:
-        return next(((unit, getattr(config, unit)) for unit in LENGTHS if getattr(config, unit)), None)
-
-    own = [length(phase.config) for phase in phases]
-    if (whole := length(config)) is None:
-        return phases
-    if len({entry and entry[0] for entry in own}) > 1:
-        raise UserError(f"--{whole[0]} is shared out in proportion, so give every phase a length in the same unit.")
-    unit, total = whole
-    shares = [entry[1] if entry else 1.0 for entry in own]
-    lengths: list[Any] = [total * share / sum(shares) for share in shares]
-    if unit == "steps":
-        if total < len(phases):
-            raise UserError(f"--steps {total} is too few for {len(phases)} phases: each takes at least one.")
-        ends = [0]
-        for number in range(len(phases)):
-            nearest = math.floor(sum(lengths[: number + 1]) + 0.5)
-            ends.append(min(max(nearest, ends[-1] + 1), int(total) - (len(phases) - 1 - number)))
-        lengths = [end - start for start, end in itertools.pairwise(ends)]
-    return [
-        dataclasses.replace(phase, config=overlay(phase.config, {unit: value}))
-        for phase, value in zip(phases, lengths, strict=True)
-    ]
 
 
 def _in_folder(config: Config, top: Path, name: str) -> Config:
@@ -114,12 +62,9 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
             folder = top / "phases" / phase.name
             later = [top / "phases" / name for name in list(config.phases)[number + 1 :]]
             is_closed = peers.on_main(partial(_has_begun, later))
-            alike = {
-                p.name: p.config for p in itertools.takewhile(lambda p: p.config.init_strict, phases[number + 1 :])
-            }
-            place = Phase(
-                phase.name, top, record["run_id"], ending["last_step"], ending["history"], ending["seen_terms"], alike
-            )
+            alike = itertools.takewhile(lambda p: p.config.init_strict, phases[number + 1 :])
+            so_far = ending["last_step"], ending["history"], ending["seen_terms"]
+            place = Phase(phase.name, top, record["run_id"], *so_far, {p.name: p.config for p in alike})
             own = dataclasses.replace(phase.config, _phase=place)
             if number:
                 earlier = top / "phases" / names[number - 1]
@@ -190,10 +135,8 @@ def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
     later = phases[names.index(manifest["phase"]) + 1 :]
     for phase in later:
         prepare_remote(phase.config, top / "phases" / phase.name, set_aside_after=0)
-    outcome = [*RESULTS, "model.safetensors", "best.safetensors", "metrics.jsonl"]
-    set_aside(
-        top, [*(f"phases/{phase.name}" for phase in later), *outcome], f"after-step-{manifest['weights']['step']}"
-    )
+    folders = [f"phases/{phase.name}" for phase in later]
+    set_aside(top, [*folders, *OUTCOME], f"after-step-{checkpoint.info.step}")
     update_record(top, parent_id=manifest["run_id"], first_phase=manifest["phase"], finished=False)
 
 

@@ -12,7 +12,16 @@ from accel_train.checkpoint.store import Checkpoint
 from accel_train.config import Config
 from accel_train.errors import UserError
 from accel_train.files import scratch_folder, write_text
-from accel_train.folder import RESULTS, add_notice, is_finished, read_record, set_aside, start_over, update_record
+from accel_train.folder import (
+    OUTCOME,
+    RESULTS,
+    add_notice,
+    is_finished,
+    read_record,
+    set_aside,
+    start_over,
+    update_record,
+)
 from accel_train.settings import to_yaml
 
 
@@ -113,17 +122,9 @@ def _go_back(config: Config, folder: Path, named: Checkpoint) -> Checkpoint:
             with scratch_folder(target) as partial:
                 shutil.copytree(source, partial, dirs_exist_ok=True)
                 partial.rename(target)
-    later = [
-        f"checkpoints/{path.name}" for path in store.list_checkpoints(checkpoints) if store.step_of(path.name) > step
-    ]
-    outcome = [
-        *RESULTS,
-        "model.safetensors",
-        "best.safetensors",
-        "metrics.jsonl",
-        *read_record(folder).get("exports", []),
-    ]
-    kept = set_aside(folder, [*reversed(later), *outcome], f"after-step-{step}")
+    later = [path.name for path in store.list_checkpoints(checkpoints) if store.step_of(path.name) > step]
+    outcome = [*OUTCOME, *read_record(folder).get("exports", [])]
+    kept = set_aside(folder, [*(f"checkpoints/{name}" for name in reversed(later)), *outcome], f"after-step-{step}")
     update_record(folder, has_had_checkpoint=True)
     add_notice(folder, step, f"going on from {config.resume}." + (f" What came after it is in {kept}." if kept else ""))
     return Checkpoint(checkpoints / store.checkpoint_name(step), named.manifest)

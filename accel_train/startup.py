@@ -15,12 +15,13 @@ from accel_train.config import Config
 from accel_train.context import Run, RunState
 from accel_train.data.loading import TrainLoader
 from accel_train.data.splits import check_splits
-from accel_train.distributed import Peers, make_accelerator, share_out_threads, torch_settings
+from accel_train.distributed import make_accelerator, torch_settings
 from accel_train.errors import UserError
 from accel_train.faults import explained
 from accel_train.files import sha256
 from accel_train.folder import locked, read_record
 from accel_train.lookup import check_task_class, task_file, task_name, warn_of_misspelt_methods
+from accel_train.peers import Peers
 from accel_train.plan import split_batch, total_steps
 from accel_train.reporting.logs import Logs
 from accel_train.reporting.trackers import check_trackers
@@ -29,6 +30,7 @@ from accel_train.seeding import derive_key, seed_generators
 from accel_train.settings import describe
 from accel_train.signals import StopSignals
 from accel_train.task import Task
+from accel_train.threads import share_out_threads
 from accel_train.validation import validate
 
 log = logging.getLogger(__name__)

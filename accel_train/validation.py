@@ -25,11 +25,8 @@ def validate(config: Config) -> None:
         assert value is None or isinstance(value, int | float), f"{path} must be a number"
         if value is not None and (not math.isfinite(value) or value < 0 or (value == 0 and path in POSITIVE)):
             wanted = "above 0" if path in POSITIVE else "0 or more"
-            off = (
-                " Use None to turn it off."
-                if "every" in path and path not in ("log.every", "data.redraw_every")
-                else ""
-            )
+            can_be_off = "every" in path and path not in ("log.every", "data.redraw_every")
+            off = " Use None to turn it off." if can_be_off else ""
             raise UserError(f"{flag_name(path)} must be {wanted}, not {value}.{off}")
     _validate_schedule("--optim.schedule", config.optim.lr_schedule)
     for flag, schedules in (("--optim.schedules", config.optim.schedules), ("--loss-schedules", config.loss_schedules)):

@@ -1,12 +1,9 @@
 """Run a loading function here or in worker processes, with the same results either way."""
 
-import ctypes
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
 from multiprocessing import connection
 from typing import Any, TypeVar
 
@@ -15,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from accel_train.errors import UserError
 from accel_train.signals import STOP_SIGNALS
+from accel_train.threads import one_thread
 
 Item = TypeVar("Item")
 Produce = Callable[[int, int], Iterable[Item]]
@@ -33,28 +31,6 @@ def _load_here(produce: Produce[Item]) -> Generator[Item, None, None]:
         if item is None:
             return
         yield item
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """A worker computes with one thread, and a large sum rounds differently with more."""
-    threads = torch.get_num_threads()
-    set_openmp, set_mkl = _thread_setters()
-    set_openmp(1)
-    mkl_threads = set_mkl(1)
-    try:
-        yield
-    finally:
-        set_openmp(threads)
-        set_mkl(mkl_threads)
-
-
-@cache
-def _thread_setters() -> tuple[Callable[[int], Any], Callable[[int], Any]]:
-    """The libraries' own calls, where torch has them: its own rebuilds a pool and empties a cache each time."""
-    library = ctypes.CDLL(torch._C.__file__)
-    set_openmp = getattr(library, "omp_set_num_threads", torch.set_num_threads)
-    return set_openmp, getattr(library, "MKL_Set_Num_Threads_Local", _unchanged)
 
 
 class _Producer(IterableDataset):

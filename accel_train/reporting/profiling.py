@@ -45,11 +45,8 @@ class Profiler:
     def close(self) -> None:
         if self._profile:
             profile, self._profile = self._profile, None
-            path = (
-                self._run.top
-                / "logs"
-                / "-".join(filter(None, ("trace", self._run.phase, f"{self._run.peers.rank}.json")))
-            )
+            name = "-".join(filter(None, ("trace", self._run.phase, f"{self._run.peers.rank}.json")))
+            path = self._run.top / "logs" / name
             with self._run.clock.paused():
                 profile.stop()
                 profile.export_chrome_trace(str(path))

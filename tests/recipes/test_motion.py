@@ -14,6 +14,7 @@ from accel_train.recipes.motion.bvh import read_bvh, write_bvh
 from accel_train.recipes.motion.clips import Clip
 from accel_train.recipes.motion.sensors import Sensors, record
 from accel_train.recipes.motion.skeleton import find_sensor_joints, find_skeleton
+from accel_train.recipes.motion.walks import made_up_walks
 from accel_train.recipes.rotations import degrees_between, from_axis_angle
 
 SMALL = "--task.width 48 --task.layers 2 --task.window 16 --batch-size 8 --micro-batch-size 4 --optim.warmup 5"
@@ -54,7 +55,7 @@ def read(tmp_path, content):
 
 @pytest.fixture(scope="module")
 def walk():
-    animation = clips.made_up_walks(1)["walk-0"]
+    animation = made_up_walks(1)["walk-0"]
     skeleton = find_skeleton([animation], find_sensor_joints(animation.names, {}, ""), None)
     return animation, skeleton, clips.to_clip(animation, skeleton)
 
@@ -209,7 +210,7 @@ def test_measures_equal_closed_forms(walk):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("clips")
-    for name, animation in clips.made_up_walks(20, 90).items():
+    for name, animation in made_up_walks(20, 90).items():
         write_bvh(path / f"{name}.bvh", animation)
     return path
 

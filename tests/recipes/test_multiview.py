@@ -14,7 +14,8 @@ from accel_train.recipes import rotations
 from accel_train.recipes.multiview import geometry
 from accel_train.recipes.multiview.data import GAP, TrainingSets, ValidationSets, split_point
 from accel_train.recipes.multiview.reconstruct import reconstruct
-from accel_train.recipes.multiview.recordings import made_up_room, read_recordings
+from accel_train.recipes.multiview.recordings import read_recordings
+from accel_train.recipes.multiview.rooms import made_up_room
 
 SMALL = "--task.size 32 24 --task.width 32 --task.layers 1 --batch-size 4 --micro-batch-size 2 --optim.warmup 5"
 

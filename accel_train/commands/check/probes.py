@@ -16,8 +16,9 @@ from accel_train.context import Run
 from accel_train.data.batches import cloned, to_device
 from accel_train.errors import shortlist
 from accel_train.evaluation import inference
+from accel_train.growth import ModelChanges
 from accel_train.metrics import batches_of, measure
-from accel_train.model import ModelChanges, build_model
+from accel_train.model import build_model
 from accel_train.objective import Objective, weigh_terms
 from accel_train.optim import Optimizers
 from accel_train.patterns import named_parameters

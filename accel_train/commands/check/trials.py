@@ -19,7 +19,7 @@ from accel_train.commands.check.findings import Finding
 from accel_train.config import Config
 from accel_train.errors import UserError
 from accel_train.flags import parse_command
-from accel_train.phases import plan_phases
+from accel_train.phase_plan import plan_phases
 from accel_train.settings import ONE_OFF, overlay
 from accel_train.startup import DRY_RUN_PREFIX
 from accel_train.task import Task

@@ -56,8 +56,7 @@ def read_bvh(path: Path) -> Animation:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise UserError(f"{path} is over 256 MiB, the limit for a BVH file. Cut it into clips.")
-        raw = path.read_bytes()
-        text = decode_text(raw)
+        text = decode_text(path.read_bytes())
         parts = re.fullmatch(r"(.*?)\bMOTION\s+Frames\s*:\s*(\d+)\s+Frame\s*Time\s*:\s*(\S+)(.*)", text, re.S | re.I)
         if not parts or not float(parts[3]) > 0:
             raise ValueError("it has no MOTION section with Frames and a Frame Time above 0")

@@ -1,7 +1,6 @@
-"""Clips at one rate on one skeleton, from BVH files or made up."""
+"""Clips at one rate on one skeleton."""
 
 import hashlib
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor
 from accel_train import UserError
 from accel_train.recipes.motion.bvh import Animation, read_bvh
 from accel_train.recipes.motion.skeleton import Skeleton
-from accel_train.recipes.rotations import from_6d, from_axis_angle, to_6d
+from accel_train.recipes.rotations import from_6d, to_6d
 
 FPS = 30
 LEAST_FRAMES = 8
@@ -52,9 +51,8 @@ def to_clip(animation: Animation, skeleton: Skeleton) -> Clip:
     joints = [animation.names.index(name) for name in skeleton.names]
     positions, rotations = animation.in_world()
     last = len(positions) - 1
-    times = (
-        torch.arange(int(last * animation.frame_seconds * FPS + 0.01) + 1) / (animation.frame_seconds * FPS)
-    ).clamp(max=last)
+    stretch = animation.frame_seconds * FPS
+    times = (torch.arange(int(last * stretch + 0.01) + 1) / stretch).clamp(max=last)
     before, after, share = times.long(), times.ceil().long(), times.frac()[:, None]
     turned = torch.lerp(to_6d(rotations[before][:, joints]), to_6d(rotations[after][:, joints]), share[..., None])
     root = torch.lerp(positions[before, joints[0]], positions[after, joints[0]], share)
@@ -86,38 +84,3 @@ def split_names(names: list[str]) -> tuple[list[str], list[str], list[str]]:
         raise UserError(f"There are {len(names)} clips, and training, validation and test need one each. Add more.")
     shuffled, tenth = sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest()), max(1, len(names) // 10)
     return shuffled[2 * tenth :], shuffled[:tenth], shuffled[tenth : 2 * tenth]
-
-
-def made_up_walks(count: int = 60, frames: int = 180) -> dict[str, Animation]:
-    """A stick figure that walks in curves, each time with another pace, stride and way of holding its arms."""
-    joints: list[tuple[str, int, tuple[float, ...]]]
-    joints = [("Hips", -1, (0, 0, 0)), ("Spine", 0, (0, 0.2, 0)), ("Neck", 1, (0, 0.3, 0)), ("Head", 2, (0, 0.15, 0))]
-    for side, x in (("Left", 1), ("Right", -1)):
-        for parent, bones in (
-            (1, {"Arm": (0.2 * x, 0.25, 0), "ForeArm": (0, -0.28, 0), "Hand": (0, -0.25, 0)}),
-            (0, {"UpLeg": (0.1 * x, -0.05, 0), "Leg": (0, -0.42, 0), "Foot": (0, -0.42, 0)}),
-        ):
-            for number, (bone, offset) in enumerate(bones.items()):
-                joints.append((side + bone, len(joints) - 1 if number else parent, offset))
-    names, parents, offsets = (list(column) for column in zip(*joints, strict=True))
-    chance, seconds, walks = torch.Generator().manual_seed(0), torch.arange(frames) / FPS, {}
-    for number in range(count):
-        pace, stride, lean, lift, bend, turn = torch.rand(6, generator=chance).tolist()
-        phase, vectors = 2 * math.pi * (0.7 + 0.5 * pace) * seconds, torch.zeros(frames, len(names), 3)
-        vectors[:, 0, 1], vectors[:, 1, 0] = (turn - 0.5) * seconds + number, 0.4 * lean + 0.03 * (2 * phase).sin()
-        for side, sign in (("Left", 1), ("Right", -1)):
-            swing, arm, leg = (
-                sign * (0.2 + 0.35 * stride) * phase.sin(),
-                names.index(f"{side}Arm"),
-                names.index(f"{side}UpLeg"),
-            )
-            vectors[:, leg, 0], vectors[:, leg + 1, 0] = -swing, (0.5 + 0.6 * stride) * (sign * phase.cos()).relu() ** 2
-            vectors[:, arm, 0], vectors[:, arm, 2], vectors[:, arm + 1, 0] = swing, sign * 1.2 * lift, -1.5 * bend
-        walk = Animation(names, parents, torch.tensor(offsets).repeat(frames, 1, 1), from_axis_angle(vectors), 1 / FPS)
-        # The root moves so that the standing foot stays where it is, on the ground.
-        feet = walk.in_world()[0][:, [names.index("LeftFoot"), names.index("RightFoot")]]
-        standing = torch.softmax(8 * phase.cos()[:, None, None] * torch.tensor([[-1], [1]]), dim=1)
-        walk.translations[:, 0] = -(feet.diff(dim=0, prepend=feet[:1]) * standing).sum(1).cumsum(0)
-        walk.translations[:, 0, 1] = -(feet * standing).sum(1)[:, 1]
-        walks[f"walk-{number}"] = walk
-    return walks

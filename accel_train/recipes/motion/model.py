@@ -50,11 +50,9 @@ class Poser(nn.Module):
     def forward(self, noisy: Tensor, angles: Tensor, readings: Tensor) -> Tensor:
         """The clean state, from `cos(angle) * state + sin(angle) * noise`. `angles` is (B, 1, 1)."""
         waves = angles * torch.arange(1, 5, device=angles.device)
+        level = torch.cat([waves.sin(), waves.cos()], dim=2)
         # Scaled by the share of signal in it, so that pure noise does not disturb the first guess.
-        x, level = (
-            self.encoder(readings) + self.embed(noisy * angles.cos()),
-            torch.cat([waves.sin(), waves.cos()], dim=2),
-        )
+        x = self.encoder(readings) + self.embed(noisy * angles.cos())
         for block in self.blocks:
             x = block(x, level)
         return self.head(x).float()

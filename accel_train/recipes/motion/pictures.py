@@ -38,9 +38,8 @@ def stick_figures(found: Clip, truth: Clip, skeleton: Skeleton) -> Video:
 
 
 def translation_plot(sets: Mapping[str, Mapping[str, float]]) -> Figure:
-    figure = import_extra("matplotlib.figure", "plots", "The motion recipe").Figure(
-        figsize=(5, 3.2), layout="constrained"
-    )
+    plots = import_extra("matplotlib.figure", "plots", "The motion recipe")
+    figure = plots.Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.subplots()
     for name, figures in sets.items():
         reached = [meters for meters in METERS_TRAVELLED if f"translation_cm_{meters}m" in figures]

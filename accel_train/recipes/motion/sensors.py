@@ -106,10 +106,8 @@ class Windows:
         self, clips: Sequence[Clip], length: int, skeleton: Skeleton, sensors: Sensors, is_faulty: bool
     ) -> None:
         self.length, self.setting = length, (skeleton, sensors, is_faulty)
-        self.rotations, self.root = (
-            torch.cat([clip.rotations for clip in clips]),
-            torch.cat([clip.root for clip in clips]),
-        )
+        self.rotations = torch.cat([clip.rotations for clip in clips])
+        self.root = torch.cat([clip.root for clip in clips])
         frames_left = torch.cat([torch.arange(len(clip.root), 0, -1) for clip in clips])
         self.starts = (frames_left >= length).nonzero()[:, 0]
 

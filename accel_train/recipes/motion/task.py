@@ -18,6 +18,7 @@ from accel_train.recipes.motion.model import Poser
 from accel_train.recipes.motion.pictures import stick_figures, translation_plot
 from accel_train.recipes.motion.sensors import Recording, Sensors, WholeClips, Windows, rate_of_change, sensor_distances
 from accel_train.recipes.motion.skeleton import Skeleton, find_sensor_joints, find_skeleton
+from accel_train.recipes.motion.walks import made_up_walks
 from accel_train.recipes.rotations import rotate, to_6d
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class Motion(Task):
 
     def build_data(self) -> Data:
         import_extra("matplotlib.figure", "plots", "The motion recipe")  # now, not after the training
-        own = clips.read_folder(self.data, "--task.data") if self.data else clips.made_up_walks()
+        own = clips.read_folder(self.data, "--task.data") if self.data else made_up_walks()
         more = {name: clips.read_folder(folder, "--task.test-sets") for name, folder in self.test_sets.items()}
         clips.require_one_skeleton(
             own | {f"{name}/{clip}": a for name, found in more.items() for clip, a in found.items()}
@@ -99,21 +100,16 @@ class Motion(Task):
             return WholeClips(usable(animations, clips.LEAST_FRAMES), skeleton, self.sensors, is_faulty)
 
         windows = Windows(list(usable(train, self.window).values()), self.window, skeleton, self.sensors, self.faults)
-        self.tests = {"clean": whole(test, False), "noisy": whole(test, True)} | {
-            n: whole(a, True) for n, a in more.items()
-        }
+        self.tests = {"clean": whole(test, False), "noisy": whole(test, True)}
+        self.tests |= {name: whole(animations, True) for name, animations in more.items()}
         log.info(
             f"{len(train)} training, {len(val)} validation and {len(test)} test clips; "
             f"{skeleton.meters_per_unit:.4g} m "
             f"per unit; sensors on {', '.join(skeleton.names[joint] for joint in skeleton.sensors)}."
         )
         from_pelvis = windows.rotations[:, skeleton.sensors[-1], None].transpose(-1, -2) @ windows.rotations
-        return Data(
-            windows,
-            whole(val, self.faults),
-            self.tests,
-            info={"skeleton": skeleton, "mean_pose": to_6d(from_pelvis).mean(0)},
-        )
+        info = {"skeleton": skeleton, "mean_pose": to_6d(from_pelvis).mean(0)}
+        return Data(windows, whole(val, self.faults), self.tests, info=info)
 
     def collate_samples(self, samples: NamedRecordings) -> NamedRecordings:
         return samples  # whole clips, which differ in length
@@ -138,14 +134,13 @@ class Motion(Task):
 
         moving = joint_velocities(positions, velocity)
         sliding = moving.index_select(2, torch.tensor(skeleton.feet, device=state.device)).norm(dim=-1)
+        distance_errors = sensor_distances(positions, skeleton) - sensor_distances(true_positions, skeleton)
         return {
             "pose": (state - truth)[..., :-3].abs().mean(),
             "position": (positions - true_positions).norm(dim=-1).mean(),
             "velocity": (moving - joint_velocities(true_positions, batch.velocity)).norm(dim=-1).mean(),
             "foot_contact": (sliding * batch.is_standing).sum() / batch.is_standing.sum(),
-            "distance": (sensor_distances(positions, skeleton) - sensor_distances(true_positions, skeleton))
-            .abs()
-            .mean(),
+            "distance": distance_errors.abs().mean(),
         }
 
     def _clips(self, model: Poser, recording: Recording) -> tuple[Clip, Clip, Clip]:

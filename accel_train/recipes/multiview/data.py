@@ -37,21 +37,16 @@ def split_point(name: str, recording: Recording) -> int:
 def view(recording: Recording, frames: Tensor, size: tuple[int, int], turns: Tensor, zoom: Tensor) -> Frames:
     """The frames (B, S) as cameras in the same places would see them, turned by `turns` and zoomed in."""
     intrinsics = F.pad(recording.intrinsics[:2] * zoom[..., None], (0, 2), value=0.5)
-    rays = (pixel_rays(intrinsics, size[1], size[0]).flatten(2, 3) @ turns.transpose(-1, -2)).view(
-        -1, size[1], size[0], 3
-    )
+    rays = pixel_rays(intrinsics, size[1], size[0]).flatten(2, 3) @ turns.transpose(-1, -2)
+    rays = rays.view(-1, size[1], size[0], 3)
     forward = rays[..., 2:].clamp(min=1e-3)
     grid = 2 * (rays[..., :2] / forward * recording.intrinsics[:2] + recording.intrinsics[2:]) - 1
     images = F.grid_sample(recording.rgb[frames.flatten()].float(), grid, padding_mode="border", align_corners=False)
     depth = F.grid_sample(recording.depth[frames.flatten(), None].float(), grid, mode="nearest", align_corners=False)
     poses = recording.T_world_camera[frames]
     poses[..., :3, :3] = poses[..., :3, :3] @ turns
-    return Frames(
-        images.unflatten(0, frames.shape) / 255,
-        (depth[:, 0] / forward[..., 0]).unflatten(0, frames.shape),
-        poses,
-        intrinsics,
-    )
+    depth = depth[:, 0] / forward[..., 0]
+    return Frames(images.unflatten(0, frames.shape) / 255, depth.unflatten(0, frames.shape), poses, intrinsics)
 
 
 class TrainingSets:
@@ -95,9 +90,8 @@ class ValidationSets:
 
 def jitter_colors(images: Tensor, strength: float) -> Tensor:
     """Brightness, contrast, saturation and tint, for each frame on its own."""
-    brightness, contrast, saturation = 1 + strength * (
-        torch.rand(3, *images.shape[:2], 1, 1, 1, device=images.device) * 2 - 1
-    )
+    draws = torch.rand(3, *images.shape[:2], 1, 1, 1, device=images.device)
+    brightness, contrast, saturation = 1 + strength * (draws * 2 - 1)
     tint = 1 + strength / 4 * (torch.rand(*images.shape[:3], 1, 1, device=images.device) * 2 - 1)
     images = torch.lerp(images.mean(2, keepdim=True), images, saturation)
     return (torch.lerp(images.mean((2, 3, 4), keepdim=True), images, contrast) * brightness * tint).clamp(0, 1)

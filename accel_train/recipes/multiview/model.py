@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_train import UserError, import_extra
+from accel_train.recipes.hub import from_pretrained
 from accel_train.recipes.multiview.geometry import Geometry, centred_intrinsics, from_first_camera, moved, pixel_rays
 from accel_train.recipes.rotations import from_6d
 
@@ -30,14 +30,7 @@ def convolutional_encoder(width: int) -> nn.Module:
 class PretrainedEncoder(nn.Module):
     def __init__(self, name: str, width: int) -> None:
         super().__init__()
-        transformers = import_extra("transformers", "transformers", "--task.encoder")
-        try:
-            self.backbone = transformers.AutoModel.from_pretrained(name, trust_remote_code=False, dtype=torch.float32)
-        except (OSError, ValueError) as error:
-            cause = str(error).splitlines()[0][:300]
-            raise UserError(
-                f"Cannot load --task.encoder {name}: {cause}\nGive a DINOv2 model's name or folder."
-            ) from None
+        self.backbone = from_pretrained("AutoModel", name, "--task.encoder", "a DINOv2 model", dtype=torch.float32)
         self.project = nn.Linear(self.backbone.config.hidden_size, width)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -93,10 +86,8 @@ class GeometryTransformer(nn.Module):
         """For sets (B, S, 3, H, W) of any number of frames, from 0 to 1, of the model's `size`."""
         sets, frames, _, height, width = images.shape
         patches = self.encoder((images.flatten(0, 1) - 0.45) / 0.225).flatten(2).transpose(1, 2) + self.places
-        cameras = torch.cat([self.camera_tokens[:1], self.camera_tokens[1:].expand(frames - 1, -1, -1)]).repeat(
-            sets, 1, 1
-        )
-        x = torch.cat([cameras, patches], dim=1)
+        cameras = torch.cat([self.camera_tokens[:1], self.camera_tokens[1:].expand(frames - 1, -1, -1)])
+        x = torch.cat([cameras.repeat(sets, 1, 1), patches], dim=1)
         for number, block in enumerate(self.blocks):
             x = block(x.reshape(sets, -1, x.shape[2])).view_as(x) if number % 2 else block(x)
         x = self.norm(x)

@@ -1,7 +1,6 @@
-"""Posed RGB-D recordings: read from folders in the 7-Scenes layout, or rendered from made-up rooms."""
+"""Posed RGB-D recordings, from folders in the 7-Scenes layout."""
 
 import logging
-import math
 import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -9,16 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import PIL.Image
-import psutil
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train import UserError
 from accel_train.recipes.decoding import decode_text
-from accel_train.recipes.multiview.geometry import pixel_rays
-from accel_train.recipes.rotations import from_axis_angle
-from accel_train.recipes.scenes.images import READ_ERRORS, ImageFinder, inspect_image, read_rgba
+from accel_train.recipes.scenes.images import READ_ERRORS, ImageFinder, inspect_image, read_rgba, require_room
 
 log = logging.getLogger(__name__)
 
@@ -37,29 +32,25 @@ class Recording:
 def read_recordings(root: Path, size: tuple[int, int]) -> dict[str, Recording]:
     """Each folder with frames, at any depth, is a scene. `size` is the width and height to keep them at."""
     root, scenes = root.expanduser(), dict[Path, list[Path]]()
-    for path in sorted(
-        root.rglob("[!.]*.pose.txt"), key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(20), str(path))
-    ):
+    for path in sorted(root.rglob("[!.]*.pose.txt"), key=_by_number):
         scenes.setdefault(path.parent, []).append(path)
     if not scenes:
         raise UserError(
             f"--task.data {root} holds no frames: files like frame-000000.color.jpg, .depth.png and .pose.txt."
         )
-    needed = 5 * size[0] * size[1] * sum(map(len, scenes.values()))
-    if needed > psutil.virtual_memory().total / 4:
-        raise UserError(f"The frames take {needed / 1e9:.1f} GB, over a quarter of the memory. Lower --task.size.")
-    return {
-        (folder.relative_to(root).as_posix() if folder != root else root.resolve().name): _read_scene(
-            folder, poses, size
-        )
-        for folder, poses in scenes.items()
-    }
+    require_room(5 * size[0] * size[1] * sum(map(len, scenes.values())), root, "Lower --task.size.")
+    names = {folder: folder.relative_to(root).as_posix() for folder in scenes} | {root: root.resolve().name}
+    return {names[folder]: _read_scene(folder, poses, size) for folder, poses in scenes.items()}
+
+
+def _by_number(path: Path) -> str:
+    """So that frame-9 comes before frame-10."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
 
 
 def _read_matrix(path: Path, side: int) -> Tensor | None:
     with path.open("rb") as file:
-        raw = file.read(MAX_TEXT_BYTES)
-    text = decode_text(raw)
+        text = decode_text(file.read(MAX_TEXT_BYTES))
     try:
         values = torch.tensor([float(word) for word in re.sub(r"#.*|[,;\[\]]", " ", text).split()])
     except ValueError:
@@ -98,12 +89,8 @@ def _read_scene(folder: Path, pose_files: list[Path], size: tuple[int, int]) -> 
         )
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         rgb = torch.stack(list(pool.map(lambda file: read_rgba(file, size)[..., :3].permute(2, 0, 1), colors)))
-        return Recording(
-            rgb,
-            torch.stack(list(pool.map(lambda path: _read_depth(path, size), depths))),
-            torch.stack(poses),
-            intrinsics,
-        )
+        depth_maps = torch.stack(list(pool.map(lambda path: _read_depth(path, size), depths)))
+    return Recording(rgb, depth_maps, torch.stack(poses), intrinsics)
 
 
 def _read_depth(path: Path, size: tuple[int, int]) -> Tensor:
@@ -111,40 +98,8 @@ def _read_depth(path: Path, size: tuple[int, int]) -> Tensor:
         with PIL.Image.open(path) as image:
             if not image.mode.startswith("I"):
                 raise ValueError("it is not 16-bit grey, in millimetres")
-            millimetres = np.array(
-                image.resize(size, PIL.Image.Resampling.NEAREST), np.float32
-            )  # a mean would invent depths
+            shrunk = image.resize(size, PIL.Image.Resampling.NEAREST)  # a mean would invent depths
+            millimetres = np.array(shrunk, np.float32)
     except READ_ERRORS as error:
         raise UserError(f"Cannot read the depth image {path} ({error}). Replace it, or remove it.") from None
     return torch.from_numpy(np.where(millimetres < NO_DEPTH, millimetres / 1000, 0)).half()
-
-
-def made_up_room(seed: int, size: tuple[int, int], frames: int = 320) -> Recording:
-    """A walk, twice around and looking from side to side, in a box with patterned walls and some balls."""
-    chance = torch.Generator().manual_seed(seed)
-    half = torch.tensor([2.5, 1.3, 2.0]) + torch.rand(3, generator=chance) * 0.5
-    balls = F.normalize(torch.randn(14, 3, generator=chance) * torch.tensor([1, 0.3, 1]), dim=1) * half * 0.8
-    waves, phases = (
-        torch.randn(3, 6, generator=chance) * torch.tensor([0.7] * 3 + [4] * 3),
-        torch.rand(6, generator=chance) * 6,
-    )
-    turn = torch.linspace(0, 4 * math.pi, frames)
-    poses = torch.eye(4).repeat(frames, 1, 1)
-    nod = from_axis_angle(0.2 * (2.3 * turn).sin()[:, None] * torch.eye(3)[0])
-    poses[:, :3, :3] = from_axis_angle(turn.sin()[:, None] * torch.eye(3)[1]) @ nod
-    poses[:, :3, 3] = torch.stack([0.8 * (turn + 2).sin(), 0.2 * (1.3 * turn).sin(), 0.6 * (turn + 2).cos()], dim=1)
-    intrinsics = torch.tensor([0.9, 0.9 * size[0] / size[1], 0.5, 0.5])
-    rgb, depths, local = [], [], pixel_rays(intrinsics, size[1], size[0])
-    for pose in poses:
-        rays, origin = local @ pose[:3, :3].T, pose[:3, 3]
-        walls = ((half - origin * rays.sign()) / rays.abs().clamp(min=1e-9)).amin(-1)
-        along, squared = rays @ (balls - origin).T, rays.square().sum(-1, keepdim=True)
-        hits = (along - (along**2 - squared * ((balls - origin).square().sum(1) - 0.4**2)).sqrt()) / squared
-        depth = torch.minimum(walls, hits.where(hits > 0, math.inf).amin(-1))
-        pattern = ((origin + depth[..., None] * rays) @ waves + phases).sin()
-        shade = (0.5 + 0.3 * pattern[..., :3] + 0.15 * pattern[..., 3:].sign()) * torch.where(depth < walls, 0.6, 1)[
-            ..., None
-        ]
-        rgb.append((255 * shade).byte().permute(2, 0, 1))
-        depths.append(depth.half())
-    return Recording(torch.stack(rgb), torch.stack(depths), poses, intrinsics)

@@ -12,7 +12,8 @@ from accel_train.recipes.multiview.data import GAP, Frames, TrainingSets, Valida
 from accel_train.recipes.multiview.geometry import abs_rel, auc30, normalized_targets, pair_errors
 from accel_train.recipes.multiview.losses import count_terms, loss_terms
 from accel_train.recipes.multiview.model import HEAD_WIDTH, PATCH, GeometryTransformer
-from accel_train.recipes.multiview.recordings import made_up_room, read_recordings
+from accel_train.recipes.multiview.recordings import read_recordings
+from accel_train.recipes.multiview.rooms import made_up_room
 from accel_train.recipes.scenes.quality import depth_map, heat_map
 
 
@@ -92,16 +93,13 @@ class Multiview(Task):
     def metrics(self, model: GeometryTransformer, batch: Frames) -> dict[str, Tensor]:
         """The baseline is a constant depth, and cameras that do not move."""
         found, truth = model(batch.images), normalized_targets(batch.T_world_camera, batch.intrinsics, batch.depth)
-        still = (
-            found.rotations[:, :1].expand_as(found.rotations),
-            torch.zeros_like(found.positions),
-            torch.ones_like(found.depth),
-        )
-        values: dict[str, Tensor] = {}
-        for suffix, (rotations, positions, depth) in {
+        at_rest = found.rotations[:, :1].expand_as(found.rotations), torch.zeros_like(found.positions)
+        guesses = {
             "": (found.rotations, found.positions, found.depth),
-            "_baseline": still,
-        }.items():
+            "_baseline": (*at_rest, torch.ones_like(found.depth)),
+        }
+        values: dict[str, Tensor] = {}
+        for suffix, (rotations, positions, depth) in guesses.items():
             errors = pair_errors(rotations, positions, truth)
             values |= {f"auc30{suffix}": auc30(*errors), f"rotation_deg{suffix}": errors[0].mean(1)}
             values[f"abs_rel{suffix}"] = abs_rel(depth, truth.depth)

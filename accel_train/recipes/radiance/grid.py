@@ -42,9 +42,8 @@ def dilated(mask: Tensor, reach: int) -> Tensor:
 
 
 def _mask_of(cells: Tensor, size: int) -> Tensor:
-    return (
-        torch.zeros(size**3, dtype=torch.bool, device=cells.device).index_fill_(0, cells.long(), True).view((size,) * 3)
-    )
+    mask = torch.zeros(size**3, dtype=torch.bool, device=cells.device)
+    return mask.index_fill_(0, cells.long(), True).view((size,) * 3)
 
 
 def _build_lookup(cells: Tensor, size: int) -> Lookup:

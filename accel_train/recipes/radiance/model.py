@@ -32,9 +32,8 @@ class RadianceField(nn.Module):
         if not bounds.is_bounded:
             # The far distance starts solid. Else every ray would rush to end somewhere, and most would end too near.
             vertices = coordinates_of(self.grid.lookup.vertices, first_resolution + 1) * (2 / first_resolution) - 1
-            self.grid.log_density.data += 6 * (
-                (vertices.norm(dim=1, keepdim=True) - SOLID_FROM) / (1 - SOLID_FROM)
-            ).clamp(0, 1)
+            solidity = (vertices.norm(dim=1, keepdim=True) - SOLID_FROM) / (1 - SOLID_FROM)
+            self.grid.log_density.data += 6 * solidity.clamp(0, 1)
         last = nn.Linear(64, 3)
         nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
         self.shader = nn.Sequential(nn.Linear(channels + 3, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), last)
@@ -46,18 +45,16 @@ class RadianceField(nn.Module):
             weights = volume.sample_weights(self._optical_depths(rows, corners), samples.rays, count)
             opacity = volume.sum_by_ray(weights, samples.rays, count)
             distances = paths.distances(samples.rays, samples.marks[:, None])[:, 0] * self.bounds.radius
-            depth = volume.sum_by_ray(weights.detach() * distances, samples.rays, count) / opacity.detach().clamp(
-                min=1e-6
-            )
+            depth = volume.sum_by_ray(weights.detach() * distances, samples.rays, count)
+            depth = depth / opacity.detach().clamp(min=1e-6)
             penalties = self._penalties(paths, samples, weights, distances) if self.training else {}
 
             # Features cost most, so faint samples go without: a ray's look is the mean of its stronger ones.
             strong = (weights > LEAST_COLORED_WEIGHT).nonzero()[:, 0]
             rays, shares = samples.rays.index_select(0, strong), weights.index_select(0, strong)[:, None]
             features = blend(grid.features, rows.index_select(0, strong), corners.index_select(0, strong))
-            features = volume.sum_by_ray(features * shares, rays, count) / (
-                volume.sum_by_ray(shares, rays, count) + 1e-4
-            )
+            strong_share = volume.sum_by_ray(shares, rays, count)
+            features = volume.sum_by_ray(features * shares, rays, count) / (strong_share + 1e-4)
         color = torch.sigmoid(features[:, :3] + self.shader(torch.cat([features, directions], dim=1)))
         return Rendering(background + opacity[:, None] * (color - background), opacity, depth, None, penalties)
 
@@ -88,9 +85,8 @@ class RadianceField(nn.Module):
     @torch.no_grad()
     def _visible_samples(self, origins: Tensor, directions: Tensor) -> tuple[Paths, Samples, Tensor, Tensor]:
         """The samples that light still reaches, with the table rows and weights of their cells' corners."""
-        paths = Paths(
-            (origins - origins.new_tensor(self.bounds.center)) / self.bounds.radius, directions, self.bounds.is_bounded
-        )
+        in_cube = (origins - origins.new_tensor(self.bounds.center)) / self.bounds.radius
+        paths = Paths(in_cube, directions, self.bounds.is_bounded)
         samples = march(self.grid, paths, jitter=self.training)
         rows, corners = self.grid.lookup.corner_rows.index_select(0, samples.cells), corner_weights(samples.fractions)
         depths = self._optical_depths(rows, corners)

@@ -114,12 +114,5 @@ def _camera(image: Any, folder: Path) -> Camera:
     T_world_camera = torch.eye(4)
     T_world_camera[:3] = torch.from_numpy(image.cam_from_world().inverse().matrix())
     focal, center = (camera.focal_length_x, camera.focal_length_y), (camera.principal_point_x, camera.principal_point_y)
-    return Camera(
-        T_world_camera,
-        camera.width,
-        camera.height,
-        *focal,
-        *center,
-        (*lens, *[0.0] * (8 - len(lens))),
-        model in FISHEYE,
-    )
+    distortion = (*lens, *[0.0] * (8 - len(lens)))
+    return Camera(T_world_camera, camera.width, camera.height, *focal, *center, distortion, model in FISHEYE)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
+import psutil
 import torch
 from torch import Tensor
 
@@ -100,6 +101,13 @@ def read_upright(path: Path, size: tuple[int, int]) -> Tensor:
             return torch.from_numpy(np.array(PIL.ImageOps.fit(upright, size, PIL.Image.Resampling.BOX)))
     except READ_ERRORS as error:
         raise _unreadable(path, error) from None
+
+
+def require_room(size_bytes: int, folder: Path, fix: str) -> None:
+    if size_bytes > psutil.virtual_memory().total / 4:
+        raise UserError(
+            f"The images of {folder} take {size_bytes / 1e9:.1f} GB, over a quarter of this machine's memory. {fix}"
+        )
 
 
 def _unreadable(path: Path, error: Exception) -> UserError:

@@ -4,12 +4,11 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
 import torch
 
 from accel_train import UserError
 from accel_train.recipes.scenes.colmap import find_models, read_colmap
-from accel_train.recipes.scenes.images import Frame, read_rgba
+from accel_train.recipes.scenes.images import Frame, read_rgba, require_room
 from accel_train.recipes.scenes.transforms import read_transforms
 from accel_train.recipes.scenes.views import Scene, View
 
@@ -32,11 +31,7 @@ def load_scene(path: Path, downscale: float, val_views: int) -> Scene:
         return max(1, round(frame.file.size[0] / shrink)), max(1, round(frame.file.size[1] / shrink))
 
     needed = sum(4 * width * height for split in frames.values() for width, height in map(size_of, split))
-    if needed > psutil.virtual_memory().total / 4:
-        raise UserError(
-            f"The images of {path} take {needed / 1e9:.1f} GB, over a quarter of this machine's memory. "
-            f"Shrink them with --task.downscale {2 * downscale:g}."
-        )
+    require_room(needed, path, f"Shrink them with --task.downscale {2 * downscale:g}.")
 
     def read(frame: Frame) -> View:
         return View(frame.camera.resized(*size_of(frame)), read_rgba(frame.file, size_of(frame)), frame.points)

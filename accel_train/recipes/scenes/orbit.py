@@ -46,11 +46,5 @@ def find_orbit(cameras: Sequence[Camera], center: Sequence[float]) -> Orbit:
     start = distance * (elevation.cos() * (east * middle.cos() + north * middle.sin()) + elevation.sin() * up)
     sweep = 2 * math.pi if gap < 2 * math.pi / 3 else 0.8 * (2 * math.pi - float(gap))
     first = cameras[0]
-    return Orbit(
-        center,
-        up.tolist(),
-        start.tolist(),
-        sweep,
-        2 * math.atan(first.width / 2 / first.fx),
-        first.width / first.height,
-    )
+    fov_x = 2 * math.atan(first.width / 2 / first.fx)
+    return Orbit(center, up.tolist(), start.tolist(), sweep, fov_x, first.width / first.height)

@@ -51,14 +51,8 @@ class Surface(SceneTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sizes = (
-            self.first_levels,
-            *self.resolutions,
-            self.channels,
-            self.log2_rows,
-            self.width,
-            self.mesh_resolution // 8,
-        )
+        sizes = [self.first_levels, *self.resolutions, self.channels, self.log2_rows, self.width]
+        sizes.append(self.mesh_resolution // 8)
         if min(sizes) < 1 or self.first_levels > self.levels or self.log2_rows > 28 or not 0 < self.growth_share <= 1:
             raise UserError(
                 "The sizes of --task.* must be 1 or more, mesh-resolution 8; first-levels at most levels, log2-rows "
@@ -126,6 +120,5 @@ class Surface(SceneTask):
     def export_files(self, model: SurfaceModel, folder: Path) -> None:
         mesh = self._mesh(model)
         colors = in_chunks(model.surface_colors, mesh.vertices.to(model.cache.device))
-        in_world(Mesh(mesh.vertices, mesh.faces, colors), model.bounds.center, model.bounds.radius).save(
-            folder / "mesh.ply"
-        )
+        colored = Mesh(mesh.vertices, mesh.faces, colors)
+        in_world(colored, model.bounds.center, model.bounds.radius).save(folder / "mesh.ply")

@@ -1,26 +1,17 @@
-"""All that the recipe asks of transformers. Code that comes with a model is never run."""
+"""All that the recipe asks of transformers."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from accel_train import UserError, import_extra
+from accel_train import UserError
+from accel_train.recipes.hub import from_pretrained
 
-
-def _load(kind: str, name: str, **options: Any) -> Any:
-    transformers = import_extra("transformers", "transformers", "--task.pretrained")
-    transformers.utils.logging.disable_progress_bar()
-    try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0][:300]
-        raise UserError(
-            f"Cannot load --task.pretrained {name}: {cause}\nGive a causal model's name or folder."
-        ) from None
+_load = partial(from_pretrained, flag="--task.pretrained", wanted="a causal model")
 
 
 @cache
