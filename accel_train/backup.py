@@ -15,18 +15,22 @@ class Backup:
 
     def __init__(self, task: Task, model: nn.Module) -> None:
         self._task = task if defines(task, "state_dict") else None
+        self._model, self._may_change = model, defines(task, "before_step")
         self._modules = [module for module in model.modules() if module._buffers]
         self._saved: dict[tuple[nn.Module, str], tuple[Tensor, int, Tensor]] = {}
 
     @torch.no_grad()
     def take(self) -> None:
         self._task_state = copy.deepcopy(self._task.state_dict()) if self._task else {}
+        if self._may_change:
+            self._modules = [module for module in self._model.modules() if module._buffers]
+        earlier, self._saved = self._saved, {}
         targets, sources = [], []
         for module in self._modules:
             for name, buffer in module._buffers.items():
                 if buffer is None:
                     continue
-                known, version, kept = self._saved.get((module, name), (None, -1, buffer))
+                known, version, kept = earlier.get((module, name), (None, -1, buffer))
                 if known is not buffer or kept.shape != buffer.shape:
                     kept = buffer.clone()
                 # Batch norm writes without counting versions, so only a large buffer is trusted to be unchanged.

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 
 from accel_train.checkpoint import store
 from accel_train.context import Run
+from accel_train.copying import host_copy
 from accel_train.errors import UserError, no_match
 from accel_train.exporting import export_weights
 from accel_train.sharding import gathered, placed_like
 from accel_train.task import defines
-from accel_train.weights import host_copy, load_tensors, model_tensors, read_weights, save_weights
+from accel_train.weights import load_tensors, model_tensors, read_weights, save_weights
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from accel_train import pretrained
 from accel_train.config import Config
 from accel_train.context import Run
+from accel_train.copying import host_copy
 from accel_train.data.evaluation_batches import EvalBatch
 from accel_train.errors import Interrupted, UserError, shortlist
 from accel_train.evaluation import draw_set, inference
@@ -28,7 +29,7 @@ from accel_train.resuming import Origin
 from accel_train.settings import read_config_file, to_yaml
 from accel_train.startup import assemble, launch, lock_folder, output_folder
 from accel_train.task import Progress, Task, defines
-from accel_train.weights import host_copy, load_tensors, model_tensors, read_weights, write_tensors
+from accel_train.weights import load_tensors, model_tensors, read_weights, write_tensors
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,13 @@ from torch import nn
 
 from accel_train import pretrained, sharding
 from accel_train.context import Run
+from accel_train.copying import host_copy
 from accel_train.errors import UserError
 from accel_train.lookup import RECIPES, find_task, task_name
 from accel_train.model import call_build_model
 from accel_train.settings import build_task
 from accel_train.task import Task
-from accel_train.weights import host_copy, load_tensors, model_tensors, save_weights
+from accel_train.weights import load_tensors, model_tensors, save_weights
 
 
 def export_weights(run: Run, model: nn.Module, path: Path) -> None:

@@ -9,13 +9,14 @@ from torch import nn
 
 from accel_train.config import OptimConfig
 from accel_train.errors import UserError, no_match
+from accel_train.muon import Muon
 from accel_train.patterns import named_parameters, select_parameters
 
 OPTIMIZERS: dict[str, Any] = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
     if isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and value is not torch.optim.Optimizer
-}
+} | {"muon": Muon}
 
 
 @dataclass

@@ -31,6 +31,7 @@ class StepGuard:
         if self._may_change:
             self._parameters = list(self._model.parameters())
         self._backup.take()
+        self._run.has_finite_gradients = False
         self._passes: list[tuple[MicroBatch, Weighing, dict[str, Tensor]]] = []
 
     def add(self, micro: MicroBatch, weighing: Weighing, terms: dict[str, Tensor]) -> None:
@@ -59,7 +60,7 @@ class StepGuard:
                         culprits.append((f"the term {name!r} is {value}", micro))
         norms = {name: next(numbers) for name in ("grad_norm", *(f"grad_norm/{name}" for name in module_norms))}
         are_losses_finite = math.isfinite(next(numbers)) if run.peers.count > 1 else not culprits
-        is_finite = are_losses_finite and math.isfinite(norms["grad_norm"])
+        is_finite = run.has_finite_gradients = are_losses_finite and math.isfinite(norms["grad_norm"])
         has_gradients = any(parameter.grad is not None for parameter in self._parameters)
         if is_finite:
             run.state.skipped_in_a_row = 0
@@ -96,9 +97,7 @@ class StepGuard:
 
 
 def _to_host(tensors: list[Tensor], device: torch.device) -> list[float]:
-    if device.type == "cpu":
-        return [tensor.item() for tensor in tensors]
-    return torch.stack([tensor.to(device, torch.float32).reshape(()) for tensor in tensors]).tolist()
+    return torch.stack([tensor.to(device).reshape(()) for tensor in tensors]).tolist()
 
 
 def _name_samples(micro_batches: list[MicroBatch]) -> str:

@@ -73,6 +73,11 @@ class Optimizers(torch.optim.Optimizer):
     def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
         return {parameter: state for member in self.members for parameter, state in member.state.items()}
 
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Spares fp16's scaler a second wait for the device, to ask what the guard has found out already."""
+        return self._run.has_finite_gradients
+
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.members))
 

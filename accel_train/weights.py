@@ -53,10 +53,6 @@ def _tied_groups(model: nn.Module) -> list[tuple[list[str], Tensor]]:
     return list(groups.values())
 
 
-def host_copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
 def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
     metadata = {"format": "pt", "format_version": str(WEIGHTS_FORMAT)}
     metadata |= {key: json.dumps(value) for key, value in asdict(info).items()} if info else {}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -90,7 +89,7 @@ def checkpoint_stall(rounds: int) -> None:
         for step in accel_train.run(task, accel_train.configure(task, out=folder, steps=10**6)):
             gaps = [b - a for a, b in zip(step.model.starts, step.model.starts[1:], strict=False)]
             if asked:
-                stalls.append(gaps[-1] - statistics.median(gaps))
+                stalls.append(gaps[-1] - min(gaps))
             # The next save is asked for once the last one is on the disk.
             asked = len(gaps) >= 3 and len(store.list_checkpoints(folder / "checkpoints")) == len(stalls)
             if len(stalls) == 2:
@@ -105,7 +104,8 @@ def checkpoint_stall(rounds: int) -> None:
 
 
 def run_script(*command, leave=True):
-    began, env = time.perf_counter(), os.environ | {"LEAVE_AT_FIRST_STEP": "yes" * leave}
+    # Installed packages have their bytecode, so a checkout gets to keep its own too.
+    began, env = time.perf_counter(), os.environ | {"LEAVE_AT_FIRST_STEP": "yes" * leave, "PYTHONDONTWRITEBYTECODE": ""}
     done = subprocess.run([sys.executable, *map(str, command)], env=env, check=True, stdout=subprocess.PIPE)
     return {"s": time.perf_counter() - began, "MB": int(done.stdout.split()[-1]) / 1000} if leave else {}
 

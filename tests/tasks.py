@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -246,3 +247,12 @@ class Streamed(Measured):
         super().build_data()
         train = (ShardedStream if self.sharded else Stream)(range(self.train_size), self.noise)
         return accel_train.Data(train, Stream(range(self.val_size)))
+
+
+@dataclass
+class Waiting(Regression):
+    """Has torch warn of each wait for the GPU, for five steps."""
+
+    def before_step(self, model, progress):
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn" if 3 <= progress.step < 8 else "default")

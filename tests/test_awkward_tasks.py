@@ -57,6 +57,22 @@ def test_buffers_that_training_makes_or_parts_resume_and_load(out, other):
     assert (model.low.item(), model.high.item(), model.mask.shape) == (0, 1, (3,))
 
 
+@dataclass
+class LateBuffer(Regression):
+    def before_step(self, model, progress):
+        if progress.step == 2:
+            model.head.register_buffer("passes", torch.zeros(()))
+
+    def losses(self, model, batch, progress):
+        if model.training and progress.step >= 2:
+            model.head.passes += 1
+        return {"mse": super().losses(model, batch, progress)["mse"] * (torch.nan if progress.step == 3 else 1)}
+
+
+def test_skipped_step_is_undone_in_a_buffer_that_training_made(out):
+    assert weights(fit(LateBuffer(), out, steps=6))["head.passes"] == 3
+
+
 def test_cache_that_grows_in_evaluation_stays_grown(out):
     class Cached(Net):
         def forward(self, x):

@@ -41,3 +41,10 @@ def test_recipe_repeats_bit_for_bit(out, other, recipe):
     for folder in (out, other):
         Job(recipe, folder, "--steps 150 --deterministic --precision bf16", via=launcher("gpu"), env=ON_GPU).succeed()
     assert_same_run(out, other)
+
+
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+def test_loop_waits_for_the_gpu_once_per_step(out, precision):
+    flags = f"--steps 12 --log.every 100 --workers 1 --loss-weights mse 1e-3 --precision {precision}"
+    job = Job("Waiting", out, flags, via=launcher("gpu"), env=ON_GPU).succeed()
+    assert job.output.count("called a synchronizing CUDA operation") == 5

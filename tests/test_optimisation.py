@@ -11,7 +11,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import AveragedModel
 
-from accel_train import Data, UserError
+from accel_train import Data, UserError, muon
 
 FULL = "--steps 8 --batch-size 100 --log.every 1"
 X, Y, _ = make_points(100, 0)
@@ -64,6 +64,22 @@ def test_muon_takes_the_matrices_and_adamw_the_rest(out):
 
     train("Regression", out, f"{FULL} --optim.name muon --optim.lr 0.01 --optim.groups head optimizer=adamw")
     assert_close(out, by_hand(make), tolerance=1e-3)  # Muon works in bf16
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+def test_muon_works_in_float32_on_a_cpu_without_bf16(monkeypatch, nesterov):
+    monkeypatch.setattr(muon, "cpu_has_bf16", lambda: False)
+    weight = torch.nn.Parameter(torch.zeros(6, 10))
+    weight.grad = torch.randn(6, 10, generator=torch.Generator().manual_seed(0))
+    optimizer = muon.Muon([weight], lr=1, momentum=0.5, nesterov=nesterov)
+    optimizer.step()
+    # The iteration leaves the singular vectors alone, and puts the values through a polynomial five times.
+    left, values, right = torch.linalg.svd(weight.grad.double(), full_matrices=False)
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(weight.detach().double(), -left * values @ right, rtol=0, atol=1e-5)
+    assert torch.equal(optimizer.state[weight]["momentum_buffer"], weight.grad / 2)
 
 
 def test_groups_have_their_own_options_and_the_last_match_wins(out):

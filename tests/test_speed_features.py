@@ -1,10 +1,18 @@
 """What makes a run faster or smaller must leave its result alone. The times themselves are in benchmarks/."""
 
+import itertools
 import json
 import shutil
+from dataclasses import dataclass
 
 import pytest
+import torch
 from launching import Job, assert_close, assert_same_run, steps, train
+from torch.overrides import TorchFunctionMode
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from accel_train.copying import host_copy
+from accel_train.data.loading import LoadedStep, MicroBatch
 
 FLAGS = "--steps 12 --batch-size 16 --micro-batch-size 4 --ema-decay 0.9 --checkpoint.every 4"
 
@@ -36,3 +44,43 @@ def test_gradients_are_reduced_once_per_step_whatever_the_accumulation(out, othe
         reductions.append(sum(event.get("name") == "c10d::allreduce_" for event in events))
     # In each of the five traced steps: the gradients and DDP's map of used parameters; between them, the vote.
     assert reductions == [5 * 2 + 4] * 2
+
+
+class HostReads(TorchFunctionMode):
+    """Counts the calls that would wait for a device."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        self.count += name in ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("extra", ["", "--precision fp16 --loss-weights mse 1e-3", "--optim.clip 1 --task.batch-norm"])
+def test_loop_waits_for_the_device_once_per_step(out, extra):
+    counts = []
+    with HostReads() as reads:
+        for step in steps("Regression", out, f"{FLAGS} --log.every 100 --checkpoint.never {extra}"):
+            assert not step.skipped
+            counts.append(reads.count)
+    assert [later - earlier for earlier, later in itertools.pairwise(counts)] == [1] * 11
+
+
+def test_pinning_reaches_the_tensors_of_a_dataclass(monkeypatch):
+    @dataclass
+    class Batch:
+        x: torch.Tensor
+        more: dict
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)  # the real one needs a GPU
+    batch = Batch(torch.zeros(1), {"y": [torch.ones(1)], "name": ["a"]})
+    [micro] = pin_memory(LoadedStep([MicroBatch(0, batch, [])], {})).micro_batches
+    assert (micro.batch.x, micro.batch.more) == (1, {"y": [2], "name": ["a"]})
+
+
+def test_large_tensor_is_copied_whole_and_apart():
+    tensor = torch.randn(1025, 2049).T
+    copy = host_copy(tensor)
+    assert copy.is_contiguous() and torch.equal(copy, tensor) and copy.data_ptr() != tensor.data_ptr()
+    assert host_copy(tensor, torch.preserve_format).stride() == tensor.stride()

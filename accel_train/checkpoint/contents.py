@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from accel_train.checkpoint.store import SHARD_MARK, Checkpoint
 from accel_train.context import Run
+from accel_train.copying import host_copy
 from accel_train.errors import UserError, shortlist
 from accel_train.patterns import named_parameters, select
 from accel_train.sharding import gathered, is_sharded, local_part
-from accel_train.weights import host_copy, load_tensors, model_tensors
+from accel_train.weights import load_tensors, model_tensors
 
 
 def snapshot(value: Any, where: str) -> Any:
@@ -20,7 +21,7 @@ def snapshot(value: Any, where: str) -> Any:
     if is_sharded(value):
         return {SHARD_MARK: host_copy(local_part(value.detach()))}
     if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
+        return host_copy(value, torch.preserve_format)
     if isinstance(value, Mapping):
         return {snapshot(key, where): snapshot(item, f"{where}[{key!r}]") for key, item in value.items()}
     if type(value) in (list, tuple, set):

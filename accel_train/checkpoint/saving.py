@@ -16,6 +16,7 @@ from accel_train.checkpoint import store
 from accel_train.checkpoint.contents import LeftOut, snapshot
 from accel_train.checkpoint.remote import Mirror
 from accel_train.context import Run
+from accel_train.copying import host_copy
 from accel_train.ema import Ema
 from accel_train.errors import UserError
 from accel_train.files import partial_path, replacing
@@ -24,7 +25,7 @@ from accel_train.optim import Optimizers
 from accel_train.patterns import named_parameters
 from accel_train.reporting.reporter import Reporter
 from accel_train.task import defines
-from accel_train.weights import host_copy, model_tensors, write_tensors
+from accel_train.weights import model_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 

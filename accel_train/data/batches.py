@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from accel_train.errors import UserError
 
@@ -100,6 +101,15 @@ def to_device(batch: Any, device: torch.device) -> Any:
         return value.to(device) if callable(getattr(value, "to", None)) else value
 
     return _walk([batch], move, lambda value: callable(getattr(value, "to", None)), "")
+
+
+def pinned(batch: Any) -> Any:
+    """torch's own pinning passes over dataclasses."""
+
+    def pin(values: list[Any], path: str) -> Any:
+        return pin_memory(values[0])
+
+    return _walk([batch], pin, lambda value: hasattr(value, "pin_memory") or hasattr(value, "to"), "")
 
 
 def first_samples(batch: Any, count: int, batch_size: int) -> Any:

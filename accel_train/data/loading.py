@@ -3,13 +3,14 @@
 import itertools
 import logging
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from accel_train.config import Config
-from accel_train.data.batches import cloned
+from accel_train.data.batches import cloned, pinned
 from accel_train.data.fetching import fetch, make_batch
 from accel_train.data.sampling import Draw, Sampler
 from accel_train.data.splits import Splits, is_stream, length_of
@@ -31,7 +32,14 @@ class MicroBatch(NamedTuple):
     """The sets and indices it came from, to name them when something goes wrong."""
 
 
-LoadedStep = tuple[list[MicroBatch], dict[int, Cursor]]
+@dataclass(frozen=True)
+class LoadedStep:
+    micro_batches: list[MicroBatch]
+    cursors: dict[int, Cursor]
+
+    def pin_memory(self) -> "LoadedStep":
+        """`DataLoader` calls this, in a thread of its own."""
+        return LoadedStep([micro._replace(batch=pinned(micro.batch)) for micro in self.micro_batches], self.cursors)
 
 
 class TrainLoader:
@@ -60,9 +68,9 @@ class TrainLoader:
     def steps(self, first_step: int, device: torch.device) -> Generator[list[MicroBatch], None, None]:
         loaded = load_in_order(partial(self._produce, first_step), self.config.workers, device.type == "cuda")
         try:
-            for micro_batches, cursors in loaded:
-                self.cursors |= cursors
-                yield micro_batches
+            for step in loaded:
+                self.cursors |= step.cursors
+                yield step.micro_batches
         finally:
             loaded.close()
 
@@ -72,7 +80,7 @@ class TrainLoader:
 
     def _indexed_steps(self, steps: Iterator[int]) -> Iterator[LoadedStep]:
         for step in steps:
-            yield [self.micro_batch(step, number) for number in self.split.micro_batches_of(self.rank)], {}
+            yield LoadedStep([self.micro_batch(step, number) for number in self.split.micro_batches_of(self.rank)], {})
 
     def micro_batch(self, step: int, number: int) -> MicroBatch:
         draws = list(self.sampler.draws(self.split.first_position(step, number), self.split.micro_batch_size))
@@ -114,7 +122,7 @@ class TrainLoader:
                     position = (step // self.lanes * self.split.accumulation + own) * size
                 batch = self.task.collate_samples(reader.take(position))
                 micro_batches.append(MicroBatch(number, batch, [("stream", list(range(position, position + size)))]))
-            yield micro_batches, {lane: reader.cursor}
+            yield LoadedStep(micro_batches, {lane: reader.cursor})
 
     def state_dict(self) -> dict[str, Any]:
         return {"layout": self._layout(), "cursors": dict(self.cursors)}
