@@ -28,9 +28,12 @@ class _Blend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (rows, weights), (length, channels) = ctx.saved_tensors, ctx.table_shape
-        parts = (weights[:, :, None] * gradient[:, None]).reshape(-1, channels).squeeze(1)
-        total = gradient.new_zeros(length, channels)
-        total.squeeze(1).index_add_(0, rows.reshape(-1).long(), parts)
+        total, rows = gradient.new_zeros(length, channels), rows.reshape(-1).long()
+        if gradient.is_cpu:  # for whole rows it would sort the indices first, which doubles the time
+            for channel in range(channels):
+                total[:, channel].scatter_add_(0, rows, (weights * gradient[:, channel, None]).reshape(-1))
+        else:
+            total.index_add_(0, rows, (weights[:, :, None] * gradient[:, None]).reshape(-1, channels))
         return total, None, None
 
 
