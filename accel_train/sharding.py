@@ -125,7 +125,7 @@ def whole_parameters(root: nn.Module | None) -> Iterator[None]:
     from torch.distributed.fsdp import FSDPModule
 
     states = [module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule)]
-    groups: list[Any] = [group for state in states for group in state._fsdp_param_groups]
+    groups = [group for state in states for group in _parameter_groups(state)]
     after_forward = [group.post_forward_mesh_info for group in groups]
     for group in groups:
         group.post_forward_mesh_info = None  # as set_reshard_after_forward(False), which cannot be undone exactly
@@ -142,3 +142,9 @@ def whole_parameters(root: nn.Module | None) -> Iterator[None]:
         states[0]._comm_ctx.post_forward_order.clear()
         for group in groups:
             group._post_forward_indices.clear()
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.9 has one at most
