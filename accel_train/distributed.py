@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import accelerate.optimizer
 import torch
+import torch._functorch.config
 from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
@@ -78,6 +79,8 @@ def torch_settings(config: Config, device: torch.device) -> Iterator[None]:
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.cuda.tf32
         torch.backends.cudnn.benchmark = config.cuda.cudnn_benchmark
     try:
-        yield
+        # This cache of torch.compile can serve a graph with an earlier step's float baked in (PyTorch issue 197889).
+        with torch._functorch.config.patch(enable_autograd_cache=False):
+            yield
     finally:
         torch.use_deterministic_algorithms(was_deterministic, warn_only=was_warn_only)

@@ -1,52 +1,76 @@
-"""What bf16 and --compile gain or lose on each recipe's built-in input."""
+"""What bf16 and --compile gain or lose on each recipe's built-in input. The three take turns, a stretch at a time."""
 
-import contextlib
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 
 import torch
 import tyro
 
 import accel_train
+from accel_train.flags import parse_command
 from accel_train.lookup import RECIPES
 
-MODES = {"fp32": [], "bf16": ["--precision", "bf16"], "--compile": ["--compile"]}
-STRETCH = 20
+MODES = {"fp32": "--precision no", "bf16": "--precision bf16", "--compile": "--precision no --compile"}
+QUIET = "--eval.every None --checkpoint.never --log.level warning"
+STRETCH = 10
+
+run = None  # each process has one
 
 
-def measure(recipe: str, flags: list[str], steps: int) -> tuple[float, float, float]:
-    """Seconds for all steps; and of the last third, its quietest seconds per step and its mean loss."""
-    clock, losses = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"  # as on a first launch
-        quiet = ["--eval.every", "None", "--checkpoint.never", "--log.level", "error", "--precision", "no"]
-        arguments = [recipe, "--out", f"{folder}/run", "--steps", str(steps + 1), *quiet, *flags]
-        with accel_train.command(arguments=arguments) as parsed, contextlib.closing(accel_train.run(*parsed)) as run:
-            began = time.perf_counter()
-            for step in run:
-                clock.append(time.perf_counter())
-                losses.append(step.loss)
-                if step.step == steps:
-                    break
-    late = clock[-steps // 3 :]
-    quietest = min(last - first for first, last in zip(late, late[STRETCH:], strict=False)) / STRETCH
-    return clock[-1] - began, quietest, statistics.mean(losses[-steps // 3 :])
+def start(recipe: str, folder: str, flags: str) -> None:
+    global run
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled"  # as on a first launch
+    run = accel_train.run(*parse_command(["--out", f"{folder}/run", *flags.split()], recipe))
+
+
+def advance() -> tuple[float, float]:
+    """The seconds of a stretch, and its mean loss."""
+    began = time.perf_counter()
+    loss = statistics.mean(next(run).loss for _ in range(STRETCH))
+    return time.perf_counter() - began, loss
+
+
+def stop() -> None:
+    run.close()
+
+
+def measure(recipe: str, steps: int) -> dict[str, list[tuple[float, float]]]:
+    with ExitStack() as stack:
+        processes, taken = {}, {mode: [] for mode in MODES}
+        for mode, flags in MODES.items():
+            settings = (
+                recipe,
+                stack.enter_context(tempfile.TemporaryDirectory()),
+                f"{flags} {QUIET} --steps {steps + 1}",
+            )
+            processes[mode] = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start, settings)
+            stack.enter_context(processes[mode])
+        for _ in range(steps // STRETCH):
+            for mode, process in processes.items():
+                taken[mode].append(process.submit(advance).result())
+        for process in processes.values():
+            process.submit(stop).result()
+    return taken
 
 
 def gains(recipes: tuple[str, ...] = tuple(RECIPES), steps: int = 300) -> None:
     print(f"On {'a GPU' if torch.cuda.is_available() else f'{torch.get_num_threads()} threads'}, {steps} steps each")
     for recipe in recipes:
-        rows = {}
-        for mode, flags in MODES.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                total, per_step, loss = rows[mode] = fresh.submit(measure, recipe, flags, steps).result()
+        taken = measure(recipe, steps)
+        late = {mode: stretches[len(stretches) // 2 :] for mode, stretches in taken.items()}
+        for mode, stretches in late.items():
+            seconds, losses = zip(*stretches, strict=True)
+            ratios = [own / plain for own, (plain, _) in zip(seconds, late["fp32"], strict=True)]
+            low, middle, high = statistics.quantiles(ratios)
             print(
-                f"{recipe:10} {mode:10} {1000 * per_step:7.1f} ms per step ({per_step / rows['fp32'][1]:.2f}×)"
-                f"  {total:5.0f} s in all  loss {loss:.4g}",
+                f"{recipe:10} {mode:10} {1000 * statistics.median(seconds) / STRETCH:6.1f} ms per step"
+                f"  {middle:.2f}× ({low:.2f}–{high:.2f})  {sum(own for own, _ in taken[mode]):4.0f} s in all"
+                f"  loss {statistics.mean(losses):.4g}",
                 flush=True,
             )
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from launching import Job, assert_close, assert_same_run, steps, train
+from launching import Job, assert_close, assert_same_run, curve, fit, steps, train
+from tasks import Regression
 from torch.overrides import TorchFunctionMode
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -34,6 +35,21 @@ def test_compiled_and_recomputed_run_on_two_processes_resumes_and_exports(out, o
     Job("Masked", out, f"{flags} --steps 4", processes=2).succeed()
     Job("Masked", out, flags, processes=2).succeed()
     assert_close(out, train("Masked", other, FLAGS))
+
+
+@dataclass
+class Annealed(Regression):
+    def losses(self, model, batch, progress):
+        reach = 1.01 - progress.fraction
+        return {"huber": torch.nn.functional.huber_loss(model(batch["x"]) * reach, batch["y"], delta=reach / 2)}
+
+
+def test_compiled_losses_follow_a_number_that_changes(out, other):
+    if not shutil.which("g++"):
+        pytest.skip("torch.compile needs a C++ compiler")
+    fit(Annealed(), out, steps=4, compile=True, log={"every": 1})
+    fit(Annealed(), other, steps=4, log={"every": 1})
+    assert curve(out, "train/loss") == pytest.approx(curve(other, "train/loss"), rel=1e-4)
 
 
 def test_gradients_are_reduced_once_per_step_whatever_the_accumulation(out, other):

@@ -47,7 +47,7 @@ class SurfaceModel(nn.Module):
         count, sharpness = len(origins), self.inverse_width()
         origins = (origins - origins.new_tensor(self.bounds.center)) / self.bounds.radius
         near, far = volume.box_span(origins, directions)
-        rays, depths, step = self._samples(origins, directions, near, far, 1 / float(sharpness.detach()))
+        rays, depths, step = self._samples(origins, directions, near, far, sharpness)
         along = directions.index_select(0, rays)
         points = origins.index_select(0, rays) + depths[:, None] * along
         probe = self.field.probe(points)
@@ -69,11 +69,13 @@ class SurfaceModel(nn.Module):
         penalties = self._penalties(probe, rays, count) if self.training else {}
         return Rendering(rgb, opacity[:, 0], depth[:, 0], F.normalize(normal, dim=1), penalties)
 
+    @torch.compiler.disable  # its lengths follow the sharpness, so it would be compiled anew at each step
     @torch.no_grad()
     def _samples(
-        self, origins: Tensor, directions: Tensor, near: Tensor, far: Tensor, width: float
-    ) -> tuple[Tensor, Tensor, float]:
+        self, origins: Tensor, directions: Tensor, near: Tensor, far: Tensor, sharpness: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Each sample's ray and depth, and the step between them. The cache narrows them down, and then the field."""
+        width = 1 / float(sharpness)
         step, count, cell = STEP * width, len(origins), 2 / CACHE_CELLS
         per_stretch = max(1, int(cell / step))
         stretch = step * per_stretch
@@ -95,7 +97,7 @@ class SurfaceModel(nn.Module):
         rays = rays[kept].repeat_interleave(per_stretch)
         depths = (depths[kept, None] + step * torch.arange(per_stretch, device=near.device)).flatten()
         kept = before_the_first_surface(self.field(points_at(rays, depths)), rays, BAND * width)
-        return rays[kept], depths[kept], step
+        return rays[kept], depths[kept], depths.new_tensor(step)
 
     def _penalties(self, probe: Probe, rays: Tensor, count: int) -> dict[str, Tensor]:
         """Each ray's mean over its samples, so that the terms are means over rays however a batch is split."""
