@@ -94,6 +94,8 @@ class Run:
     """The parameters that --freeze names."""
     built_trainable: dict[str, bool] = field(default_factory=dict)
     sharded_root: nn.Module | None = None
+    needs_equal_passes: bool = False
+    """The model's own backward pass has collectives."""
     has_finite_gradients: bool = False
     """The guard has found so, in this step."""
     is_finished: bool = False

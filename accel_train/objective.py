@@ -65,10 +65,11 @@ def weigh_terms(run: Run, micro_batches: list[MicroBatch], progress: Progress) -
         return [Weighing(weights, {}, {}, samples)] * len(micro_batches)
     own = [take_counts(run.task, micro.batch) for micro in micro_batches]
     everyone = [counts for process in run.peers.gather(own) for counts in process]
-    if run.sharded_root and not all(count for counts in everyone for count in counts.values()):
+    if run.needs_equal_passes and not all(count for counts in everyone for count in counts.values()):
         raise UserError(
             f"A micro-batch of step {run.state.logged_step + 1} has a count of 0, which does not work with sharding "
-            "(FSDP2): every process must run the same backward pass. Use a larger --micro-batch-size, or DDP."
+            "(FSDP2) or synchronised batch norm: every process must run the same backward pass. Use a larger "
+            "--micro-batch-size, or plain DDP."
         )
     totals: Counter[str] = Counter()
     for counts in everyone:
@@ -102,7 +103,8 @@ class Objective(nn.Module):
         # Never trained. It gives DDP a gradient to wait for when every term of a micro-batch is empty.
         # One element per process, so that each holds one when it is sharded.
         self.anchor = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
-        if run.config.distributed.find_unused_parameters:  # or DDP warns, at length, that it found none
+        # Or DDP warns, at length, that it found none. On a GPU that is better than the wait which this would add.
+        if run.config.distributed.find_unused_parameters and self.device.type == "cpu":
             self.unused = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
 
     def forward(self, batch: Any, progress: Progress, weighing: Weighing) -> tuple[Tensor, dict[str, Tensor]]:
@@ -128,6 +130,8 @@ class Objective(nn.Module):
 def wrap_objective(run: Run, model: nn.Module) -> nn.Module:
     """Collective. With autocast, and in DDP on several processes. Call it again after parameters were replaced."""
     accelerator = run.accelerator
+    is_synchronised = run.peers.count > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+    run.needs_equal_passes = is_synchronised or run.sharded_root is not None
     accelerator._models.clear()  # or Accelerate would keep an earlier wrapper, and its buckets, alive
     if run.sharded_root is None:
         return accelerator.prepare(Objective(run, model))

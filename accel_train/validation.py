@@ -61,6 +61,9 @@ def validate(config: Config) -> None:
             re.search(r"://[^/]*:[^@]*@|\?", config.checkpoint.remote or "")
         ),
         "--out must be a local folder. Mirror it with --checkpoint.remote.": re.match(r"\w\w+:/", str(config.out)),
+        "--cuda.allocator cannot set the backend, which torch fixes on import. Set PYTORCH_CUDA_ALLOC_CONF instead.": (
+            "backend:" in (config.cuda.allocator or "")
+        ),
         "--cuda.cudnn-benchmark picks algorithms by timing, which --deterministic forbids: give only one.": (
             config.cuda.cudnn_benchmark and config.deterministic
         ),

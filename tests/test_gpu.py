@@ -1,5 +1,7 @@
 """What only CUDA can show: `make test-gpu`."""
 
+import os
+
 import pytest
 import torch
 from launching import Job, assert_close, assert_same_run, launcher, results
@@ -8,7 +10,7 @@ from accel_train.lookup import RECIPES
 
 pytestmark = pytest.mark.gpu
 
-ON_GPU = {"CUDA_VISIBLE_DEVICES": None, "ACCELERATE_USE_CPU": None}
+ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "ACCELERATE_USE_CPU": None}
 FLAGS = "--task.dropout 0.2 --steps 40 --micro-batch-size 8 --checkpoint.every 10 --ema-decay 0.9 --deterministic"
 
 
@@ -16,7 +18,7 @@ FLAGS = "--task.dropout 0.2 --steps 40 --micro-batch-size 8 --checkpoint.every 1
 def test_killed_run_ends_on_the_same_weights(out, other, extra):
     assert "on cuda" in Job("Growing", out, f"{FLAGS} {extra}", via=launcher("gpu"), env=ON_GPU).succeed().output
     Job("Growing", other, f"{FLAGS} {extra}", via=launcher("gpu"), env=ON_GPU | {"FAULT": "step 25 SIGKILL"}).fail()
-    Job("Growing", other, f"{FLAGS} {extra}", via=launcher("gpu"), env=ON_GPU).succeed()
+    assert "Resuming" in Job("Growing", other, f"{FLAGS} {extra}", via=launcher("gpu"), env=ON_GPU).succeed().output
     assert_same_run(out, other)
 
 
@@ -48,3 +50,10 @@ def test_loop_waits_for_the_gpu_once_per_step(out, precision):
     flags = f"--steps 12 --log.every 100 --workers 1 --loss-weights mse 1e-3 --precision {precision}"
     job = Job("Waiting", out, flags, via=launcher("gpu"), env=ON_GPU).succeed()
     assert job.output.count("called a synchronizing CUDA operation") == 5
+
+
+def test_synchronised_batch_norm_refuses_an_empty_micro_batch(out):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    flags = "--task.batch-norm --distributed.sync-batch-norm --micro-batch-size 1"
+    assert "count of 0" in Job("Masked", out, flags, 2, launcher("multi_gpu"), ON_GPU).fail().output

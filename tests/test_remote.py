@@ -126,3 +126,14 @@ def test_empty_disk_resumes_in_the_right_phase(out, other, tmp_path):
     assert done == [10, 11, 12]
     assert_close(out, train("Regression", other, flags), tolerance=0)
     assert records(out) == records(other)
+
+
+def test_key_that_may_not_create_the_bucket_still_mirrors(out, other, monkeypatch):
+    memory = pytest.importorskip("fsspec.implementations.memory")
+
+    def refuse(*_, **__):
+        raise PermissionError("Access Denied")
+
+    monkeypatch.setattr(memory.MemoryFileSystem, "makedirs", refuse)
+    train("Regression", out, f"{FLAGS} --checkpoint.remote memory://shared-bucket/mine")
+    assert Remote("memory://shared-bucket/mine").whole_steps() == [25, 30]

@@ -156,6 +156,7 @@ def test_wandb_is_one_run_across_restarts_with_media_and_artifacts(out, tmp_path
     flags = (
         "--steps 20 --track.to wandb --track.project p --track.entity e --track.name n --eval.best mse --log.every 5"
     )
+    Job("Measured", out, flags, via=[sys.executable], env=env | {"FAULT": "step 2 raise"}).fail()
     Job(
         "Measured", out, f"{flags} --track.artifacts all", via=[sys.executable], env=env | {"FAULT": "step 9 SIGTERM"}
     ).fail()
@@ -177,8 +178,11 @@ def test_wandb_is_one_run_across_restarts_with_media_and_artifacts(out, tmp_path
         for r in records
         if r.HasField("history")
     ]
-    assert {int(row["_step"]): float(row["train/loss"]) for row in rows} == curve(out, "train/loss")
-    assert any(key.startswith("val/prediction") for key in rows[-1])
+    assert {int(row["step"]): float(row["train/loss"]) for row in rows if "train/loss" in row} == curve(
+        out, "train/loss"
+    )
+    assert any(key.startswith("val/prediction") and row["step"] == "20" for row in rows for key in row)
+    assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0, 0]
     names = [record.artifact.name for record in records if record.HasField("artifact")]
     assert sorted(names) == [f"{run_id}-{kind}" for kind in ("best", "checkpoint", "model")]
 

@@ -5,7 +5,7 @@ import logging
 import shutil
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,10 @@ class Remote:
 
     def path(self, step: int, file: str = "") -> str:
         return f"{self.root}/checkpoints/{store.checkpoint_name(step)}/{file}".rstrip("/")
+
+    def make_folder(self, path: str) -> None:
+        with suppress(PermissionError):  # s3fs tries to create the bucket, which a key for one prefix may not
+            self.fs.makedirs(path, exist_ok=True)
 
     def is_anothers(self, run_id: str | None) -> bool:
         return self.owner() not in (None, run_id)
@@ -81,7 +85,7 @@ class Remote:
         for step in steps:
             for path in sorted(self.fs.find(self.path(step)), key=lambda path: not path.endswith(store.CHECKSUMS)):
                 target = f"{self.root}/set-aside/{stamp}/{store.checkpoint_name(step)}"
-                self.fs.makedirs(target, exist_ok=True)
+                self.make_folder(target)
                 self.fs.mv(path, f"{target}/{path.rpartition('/')[2]}")
             if self.fs.exists(self.path(step)):  # where folders are real
                 self.fs.rm(self.path(step), recursive=True)
@@ -177,7 +181,7 @@ class Mirror:
         run_id = read_record(self._folder.parent)["run_id"]
         if remote.is_anothers(run_id):  # the launch may have been unable to ask
             raise FileExistsError("it holds another run; give each its own")
-        remote.fs.makedirs(remote.root, exist_ok=True)
+        remote.make_folder(remote.root)
         remote.fs.pipe_file(f"{remote.root}/{OWNER}", run_id.encode())
         whole = remote.whole_steps()
         for path in reversed(store.list_checkpoints(self._folder)):
@@ -202,7 +206,7 @@ class Mirror:
                 files = {name: stack.enter_context((path / name).open("rb")) for name in names}
             except FileNotFoundError:
                 return
-            remote.fs.makedirs(remote.path(step), exist_ok=True)
+            remote.make_folder(remote.path(step))
             for name, file in files.items():
                 with remote.fs.open(remote.path(step, name), "wb") as target:
                     shutil.copyfileobj(file, target, 2**22)

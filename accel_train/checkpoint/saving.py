@@ -65,7 +65,8 @@ class Checkpoints:
             accelerator.scaler = scaler if "scaler.pt" in checkpoint.manifest["files"] else None
             without_models = accelerator.register_load_state_pre_hook(lambda models, folder: models.clear())
             with without_models, store.refusing_code(checkpoint.path):
-                accelerator.load_state(str(checkpoint.path), load_kwargs={"weights_only": True})
+                # Through the host, or optimizers' step counts would land on a GPU, and be waited for at each step.
+                accelerator.load_state(str(checkpoint.path), load_kwargs={"weights_only": True}, map_location="cpu")
             accelerator.scaler, accelerator.step = scaler, 0
         self._ema.load(checkpoint.weights("ema"))
 

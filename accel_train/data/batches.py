@@ -107,7 +107,8 @@ def pinned(batch: Any) -> Any:
     """torch's own pinning passes over dataclasses."""
 
     def pin(values: list[Any], path: str) -> Any:
-        return pin_memory(values[0])
+        value = values[0]  # an expanded tensor cannot be copied into its own layout
+        return pin_memory(value.contiguous() if isinstance(value, Tensor) and 0 in value.stride() else value)
 
     return _walk([batch], pin, lambda value: hasattr(value, "pin_memory") or hasattr(value, "to"), "")
 

@@ -56,6 +56,8 @@ class Trackers:
         tracker = cls(config.project, **options)
         tracker.start()
         self._trackers[name] = tracker
+        if name == "wandb":
+            tracker.run.define_metric("*", step_metric="step")
         tracker.store_init_configuration(plain_hyperparameters(run.identity["settings"]))
 
     def _guarded(self, name: str, action: Callable[[], object]) -> None:
@@ -75,10 +77,10 @@ class Trackers:
 
     def add(self, step: int, figures: Mapping[str, Any]) -> None:
         numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
-        self._each(lambda tracker: tracker.log(numbers, step=step))
+        self._each(lambda tracker: _log(tracker, step, numbers))
 
     def add_media(self, step: int, tag: str, media: Any, path: Path) -> None:
-        self._each(lambda tracker: tracker.log({tag: _wandb_media(media, path)}, step=step), only="wandb")
+        self._each(lambda tracker: _log(tracker, step, {tag: _wandb_media(media, path)}), only="wandb")
 
     def add_checkpoint(self, path: Path) -> None:
         if self._config.artifacts == "all":
@@ -96,7 +98,17 @@ class Trackers:
 
     def close(self) -> None:
         self._failures.clear()
+        if not (self._run.is_finished or self._run.is_stopping):
+            self._each(lambda tracker: tracker.run.finish(exit_code=1), only="wandb")
+            self._trackers.pop("wandb", None)
         self._each(lambda tracker: tracker.finish())
+
+
+def _log(tracker: Any, step: int, values: dict[str, Any]) -> None:
+    if tracker.name == "wandb":  # by its own step, it would drop whatever a resumed run adds to an earlier one
+        tracker.log(values | {"step": step})
+    else:
+        tracker.log(values, step=step)
 
 
 def plain_hyperparameters(settings: Mapping[str, Any]) -> dict[str, Any]:
