@@ -19,7 +19,6 @@ class Backup:
         self._modules = [module for module in model.modules() if module._buffers]
         self._saved: dict[tuple[nn.Module, str], tuple[Tensor, int, Tensor]] = {}
 
-    @torch.no_grad()
     def take(self) -> None:
         self._task_state = copy.deepcopy(self._task.state_dict()) if self._task else {}
         if self._may_change:
@@ -32,14 +31,15 @@ class Backup:
                     continue
                 known, version, kept = earlier.get((module, name), (None, -1, buffer))
                 if known is not buffer or kept.shape != buffer.shape:
-                    kept = buffer.clone()
+                    kept = buffer.detach().clone()
                 # Batch norm writes without counting versions, so only a large buffer is trusted to be unchanged.
                 elif buffer.numel() <= SMALL or version != buffer._version:
                     targets.append(kept)
                     sources.append(buffer)
                 self._saved[module, name] = (buffer, buffer._version, kept)
         if targets:
-            torch._foreach_copy_(targets, sources)
+            with torch.no_grad():
+                torch._foreach_copy_(targets, sources)
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -30,12 +30,12 @@ class Ema:
             if is_averaged and self._parameters.get(name) is not parameter:
                 self._parameters[name], self.averages[name] = parameter, parameter.detach().clone()
 
-    @torch.no_grad()
     def update(self) -> None:
         decay, state = self._run.config.ema_decay, self._run.state
         if decay is not None and self.averages:
             decay = min(decay, (1 + state.ema_updates) / (10 + state.ema_updates))
-            torch._foreach_lerp_(self._local(self.averages), self._local(self._parameters), 1 - decay)
+            with torch.no_grad():
+                torch._foreach_lerp_(self._local(self.averages), self._local(self._parameters), 1 - decay)
             state.ema_updates += 1
 
     @torch.no_grad()

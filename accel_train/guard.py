@@ -97,7 +97,7 @@ class StepGuard:
 
 
 def _to_host(tensors: list[Tensor], device: torch.device) -> list[float]:
-    return torch.stack([tensor.to(device).reshape(()) for tensor in tensors]).tolist()
+    return torch.stack([t.to(device).reshape(()) if t.ndim or t.device != device else t for t in tensors]).tolist()
 
 
 def _name_samples(micro_batches: list[MicroBatch]) -> str:

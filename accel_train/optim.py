@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from accel_train import groups
 from accel_train.config import Config
 from accel_train.context import Run
+from accel_train.direct_adam import DirectAdam
 from accel_train.errors import UserError, no_match
 from accel_train.patterns import named_parameters, select_parameters
 from accel_train.schedules import factor
@@ -38,6 +39,7 @@ class Optimizers(torch.optim.Optimizer):
             chosen = groups.sort_into_groups(self._model, config, self._run.frozen)
             self.members = [groups.build_optimizer(group) for group in chosen]
             self.group_names = [group.name for group in chosen]
+        self._choose_steppers()
         self.parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if len(set(self.parameters)) < len(self.parameters):
             raise UserError("build_optimizer gave one parameter to two optimizers. Give each parameter to one.")
@@ -53,6 +55,13 @@ class Optimizers(torch.optim.Optimizer):
         self._clipped = {
             pattern: select_parameters("--optim.clip-modules", pattern, self._model) for pattern in config.clip_modules
         }
+
+    def _choose_steppers(self) -> None:
+        """After the members' state was replaced. A task's own optimizer may have hooks, so it steps itself."""
+        self._steppers: list[Any] = [
+            DirectAdam(member) if not self._is_tasks_own and DirectAdam.suits(member) else member
+            for member in self.members
+        ]
 
     def _tasks_own(self) -> list[torch.optim.Optimizer]:
         config, defaults = self._run.config.optim, overlay(Config(), self._run.task.default_settings()).optim
@@ -112,7 +121,7 @@ class Optimizers(torch.optim.Optimizer):
             return accelerator.clip_grad_norm_(self.parameters, math.inf)
         accelerator.unscale_gradients()
         gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-        return torch.stack(torch._foreach_norm(gradients)).norm() if gradients else torch.zeros(())
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else torch.zeros(())
 
     def clip_modules(self) -> dict[str, Tensor]:
         """After the gradients were unscaled. Gives each norm as it was before this clipping."""
@@ -120,7 +129,7 @@ class Optimizers(torch.optim.Optimizer):
         return {name: gathered(nn.utils.clip_grad_norm_(ps, limits[name])) for name, ps in self._clipped.items()}
 
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
-        for member in self.members:
+        for member in self._steppers:
             if isinstance(member, torch.optim.SparseAdam):
                 for parameter in (p for group in member.param_groups for p in group["params"] if p.grad is not None):
                     parameter.grad = parameter.grad.to_sparse(1)
@@ -155,6 +164,7 @@ class Optimizers(torch.optim.Optimizer):
                 if state := stored.get((type(member).__name__, self.names[parameter])):
                     own["state"][number] = {key: placed_like(value, parameter) for key, value in state.items()}
             member.load_state_dict(own)
+        self._choose_steppers()
         if len(state_dict["param_groups"]) == len(self.param_groups):
             self._restore_own_groups(state_dict["param_groups"])
 

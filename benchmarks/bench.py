@@ -1,12 +1,16 @@
 """Ratios of time and memory, each from loops that take turns within this one run: `make bench`."""
 
 import json
+import multiprocessing
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +19,7 @@ import tyro
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from loops import DEVICE, LOOPS
-from works import LOG_EVERY, STRETCH, Work
+from works import LOG_EVERY, STRETCH, WORKS, Timed, Work
 
 import accel_train
 from accel_train.checkpoint import store
@@ -44,11 +48,35 @@ def compare(title: str, contenders: dict[str, Callable[[Path], dict[str, float]]
         print(f"  {name:32}{'  '.join(cells)}", flush=True)
 
 
-def time_per_step(work: str, rounds: int) -> None:
-    def timed(loop):
-        return lambda folder: {"ms": 1000 * loop(work, folder).quietest_step_seconds()}
+def take_turns(loop: str, work: str, folder: Path, pipe: Connection) -> None:
+    def after_stretch(seconds):
+        pipe.send(seconds)
+        pipe.recv()
 
-    compare(f"{work}: time per step, on {DEVICE}", {name: timed(loop) for name, loop in LOOPS.items()}, rounds)
+    WORKS[work].steps, Timed.after_stretch = 10**6, after_stretch
+    LOOPS[loop](work, folder)
+
+
+def time_per_step(work: str, stretches: int) -> None:
+    """Each loop has a process, and runs one stretch at a time, so that all meet the same moods of the machine."""
+    context, pipes, taken = multiprocessing.get_context("spawn"), {}, {name: [] for name in LOOPS}
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        for name in LOOPS:
+            pipes[name], theirs = context.Pipe()
+            process = context.Process(target=take_turns, args=(name, work, Path(folder) / name, theirs))
+            process.start(), theirs.close()
+            stack.callback(process.join), stack.callback(process.kill)
+            pipes[name].recv()  # the first stretch only warms up
+        for _ in range(stretches):
+            for name, pipe in pipes.items():
+                pipe.send(None)
+                taken[name].append(pipe.recv())
+    print(f"\n{work}: time per step on {DEVICE}, in the quietest stretch; and by turns, the median and quartiles")
+    first = next(iter(taken.values()))
+    for name, own in taken.items():
+        low, middle, high = statistics.quantiles(a / b for a, b in zip(own, first, strict=True))
+        quietest = f"{1000 * min(own):9.4g} ms  {min(own) / min(first):.2f}×"
+        print(f"  {name:32}{quietest}   {middle:.2f}× ({low:.2f}–{high:.2f})", flush=True)
 
 
 def two_processes(rounds: int) -> None:
@@ -153,8 +181,8 @@ def start_up(rounds: int) -> None:
 
 def bench(parts: tuple[Part, ...] = ("steps", "processes", "checkpoint", "start"), rounds: int = 3) -> None:
     if "steps" in parts:
-        time_per_step("mlp", 2 * rounds)
-        time_per_step("transformer", rounds)
+        time_per_step("mlp", 30 * rounds)
+        time_per_step("transformer", 4 * rounds)
     for part, function in {"processes": two_processes, "checkpoint": checkpoint_stall, "start": start_up}.items():
         if part in parts:
             function(rounds)

@@ -1,4 +1,4 @@
-"""One work in each of the loops, written as its own docs recommend. Each gives back the trained model."""
+"""One work in each of the loops, written as its own docs recommend."""
 
 import contextlib
 import io
@@ -37,7 +37,6 @@ def bare(name, folder, fused=None):
         if step % LOG_EVERY == 0:
             writer.add_scalar("loss", loss.item(), step)
     writer.close()
-    return model
 
 
 def plain_accelerate(name, folder):
@@ -56,7 +55,6 @@ def plain_accelerate(name, folder):
         if step % LOG_EVERY == 0:
             accelerator.log({"loss": loss.item()}, step)
     accelerator.end_training()
-    return model
 
 
 def lightning(name, folder):
@@ -83,7 +81,6 @@ def lightning(name, folder):
     )
     with warnings.catch_warnings(action="ignore"):
         trainer.fit(module, loader_of(module.model))
-    return module.model
 
 
 def hugging_face(name, folder):
@@ -101,14 +98,12 @@ def hugging_face(name, folder):
     data = [{"x": x, "y": y} for x, y in zip(*model.tensors(), strict=True)]
     with contextlib.redirect_stdout(io.StringIO()):
         Trainer(model, TrainingArguments(str(folder), **sizes, **optim, **quiet), train_dataset=data).train()
-    return model
 
 
 def ours(name, folder):
     task = Work(name)
-    for step in accel_train.run(task, accel_train.configure(task, out=folder)):
-        model = step.model
-    return model
+    for _ in accel_train.run(task, accel_train.configure(task, out=folder)):
+        pass
 
 
 LOOPS = {

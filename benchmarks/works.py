@@ -12,11 +12,14 @@ from torch.utils.data import TensorDataset
 
 import accel_train
 
-LR, LOG_EVERY, STRETCH = 1e-3, 50, 100
+LR, LOG_EVERY, STRETCH, WARM_UP = 1e-3, 50, 100, 10
 
 
 class Timed(nn.Module):
     """Notes when each training pass begins, so that all loops are timed alike, from outside."""
+
+    after_stretch = None
+    """Gets the seconds per step of each stretch, and returns when it is this loop's turn again."""
 
     def __init__(self):
         super().__init__()
@@ -24,10 +27,10 @@ class Timed(nn.Module):
 
     def forward(self, x, y):
         self.starts.append(time.perf_counter())
+        if Timed.after_stretch and len(self.starts) > WARM_UP + STRETCH:
+            Timed.after_stretch((self.starts[-1] - self.starts[WARM_UP]) / STRETCH)
+            self.starts = []
         return {"loss": self.loss(x, y)}
-
-    def quietest_step_seconds(self, stretch=STRETCH):
-        return min(last - first for first, last in zip(self.starts, self.starts[stretch:], strict=False)) / stretch
 
 
 class Mlp(Timed):

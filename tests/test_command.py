@@ -56,6 +56,7 @@ def parse(flags, task=Regression):
         ("--phases warm steps=1 --last-phase wram", "Did you mean warm"),
         ("--track.to wandbb", "Did you mean wandb"),
         ("--checkpoint.remote s3://key:secret@bucket/run", "must not hold credentials"),
+        ("--cuda.allocator backend:cudaMallocAsync", "Set PYTORCH_CUDA_ALLOC_CONF"),
         ("--config absent.yaml", "Cannot read the config file absent.yaml"),
         ("--eval-only", "holds no run"),
     ],

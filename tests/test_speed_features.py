@@ -1,5 +1,6 @@
 """What makes a run faster or smaller must leave its result alone. The times themselves are in benchmarks/."""
 
+import copy
 import itertools
 import json
 import shutil
@@ -14,6 +15,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from accel_train.copying import host_copy
 from accel_train.data.loading import LoadedStep, MicroBatch
+from accel_train.direct_adam import DirectAdam
 
 FLAGS = "--steps 12 --batch-size 16 --micro-batch-size 4 --ema-decay 0.9 --checkpoint.every 4"
 
@@ -97,6 +99,24 @@ def test_pinning_reaches_the_tensors_of_a_dataclass(monkeypatch):
 
 def test_large_tensor_is_copied_whole_and_apart():
     tensor = torch.randn(1025, 2049).T
-    copy = host_copy(tensor)
-    assert copy.is_contiguous() and torch.equal(copy, tensor) and copy.data_ptr() != tensor.data_ptr()
+    made = host_copy(tensor)
+    assert made.is_contiguous() and torch.equal(made, tensor) and made.data_ptr() != tensor.data_ptr()
     assert host_copy(tensor, torch.preserve_format).stride() == tensor.stride()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_direct_adam_equals_torchs_bit_for_bit(kind):
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.randn(size)) for size in (5, 70)]
+    theirs = copy.deepcopy(ours)
+    first, second = (kind(parameters, weight_decay=0.1, fused=True) for parameters in (ours, theirs))
+    direct = DirectAdam(first)
+    for step in range(8):
+        for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+            a.grad = b.grad = None if number == 0 and step in (0, 4) else torch.randn_like(a)
+        for optimizer in (first, second):
+            optimizer.param_groups[0] |= {"lr": 0.1 / (1 + step), "betas": (0.9 - 0.01 * step, 0.99)}
+        direct.step(), second.step()
+    assert DirectAdam.suits(first) and not DirectAdam.suits(kind(ours, fused=True, amsgrad=True))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    torch.testing.assert_close(first.state_dict()["state"], second.state_dict()["state"], rtol=0, atol=0)

@@ -97,7 +97,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
             value = torch.from_numpy(np.array(value))
         if isinstance(value, Tensor):
-            return value.to(device, non_blocking=device.type == "cuda")
+            return value if value.device == device else value.to(device, non_blocking=device.type == "cuda")
         return value.to(device) if callable(getattr(value, "to", None)) else value
 
     return _walk([batch], move, lambda value: callable(getattr(value, "to", None)), "")

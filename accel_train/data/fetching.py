@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
@@ -30,8 +31,10 @@ def _read(task: Task, dataset: Any, indices: list[int]) -> Any:
     if type(dataset) is Subset:
         return _read(task, dataset.dataset, [int(dataset.indices[index]) for index in indices])
     if type(dataset) is TensorDataset and not defines(task, "collate_samples"):
-        rows = torch.tensor(indices)
-        return tuple(tensor.index_select(0, rows.to(tensor.device)) for tensor in dataset.tensors)
+        rows = torch.from_numpy(np.array(indices, np.int64))  # in a third of the time of torch.tensor
+        return tuple(
+            tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device)) for tensor in dataset.tensors
+        )
     if hasattr(dataset, "__getitems__"):
         return dataset.__getitems__(indices)
     return [dataset[index] for index in indices]
