@@ -56,7 +56,9 @@ def test_optimizer_by_name_equals_torchs_across_a_stop(out, flags, make):
     assert_close(train("Regression", out, f"{FULL} {flags}"), by_hand(lambda model: [make(model.parameters())]))
 
 
-def test_muon_takes_the_matrices_and_adamw_the_rest(out):
+def test_muon_takes_the_matrices_and_adamw_the_rest(out, monkeypatch):
+    monkeypatch.setattr(muon, "cpu_has_bf16", lambda: True)  # as torch's does on any CPU; float32 is tested below
+
     def make(model):
         hidden = [model.body[0].weight, model.blocks[0].weight]
         rest = [p for p in model.parameters() if all(p is not other for other in hidden)]
