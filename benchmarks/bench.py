@@ -1,7 +1,6 @@
 """Ratios of time and memory, each from loops that take turns within this one run: `make bench`."""
 
 import json
-import multiprocessing
 import os
 import statistics
 import subprocess
@@ -9,8 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
-from multiprocessing.connection import Connection
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -19,6 +17,7 @@ import tyro
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from loops import DEVICE, LOOPS
+from turns import HandOver, take_turns
 from works import LOG_EVERY, STRETCH, WORKS, Timed, Work
 
 import accel_train
@@ -48,29 +47,14 @@ def compare(title: str, contenders: dict[str, Callable[[Path], dict[str, float]]
         print(f"  {name:32}{'  '.join(cells)}", flush=True)
 
 
-def take_turns(loop: str, work: str, folder: Path, pipe: Connection) -> None:
-    def after_stretch(seconds):
-        pipe.send(seconds)
-        pipe.recv()
-
-    WORKS[work].steps, Timed.after_stretch = 10**6, after_stretch
+def run_loop(loop: str, work: str, folder: Path, hand_over: HandOver) -> None:
+    WORKS[work].steps, Timed.after_stretch = 10**6, hand_over
     LOOPS[loop](work, folder)
 
 
 def time_per_step(work: str, stretches: int) -> None:
-    """Each loop has a process, and runs one stretch at a time, so that all meet the same moods of the machine."""
-    context, pipes, taken = multiprocessing.get_context("spawn"), {}, {name: [] for name in LOOPS}
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        for name in LOOPS:
-            pipes[name], theirs = context.Pipe()
-            process = context.Process(target=take_turns, args=(name, work, Path(folder) / name, theirs))
-            process.start(), theirs.close()
-            stack.callback(process.join), stack.callback(process.kill)
-            pipes[name].recv()  # the first stretch only warms up
-        for _ in range(stretches):
-            for name, pipe in pipes.items():
-                pipe.send(None)
-                taken[name].append(pipe.recv())
+    turns = take_turns({name: partial(run_loop, name, work) for name in LOOPS}, 1 + stretches)
+    taken = {name: seconds[1:] for name, seconds in turns.items()}  # the first stretch only warms up
     print(f"\n{work}: time per step on {DEVICE}, in the quietest stretch; and by turns, the median and quartiles")
     first = next(iter(taken.values()))
     for name, own in taken.items():
@@ -145,13 +129,13 @@ def stopped_at(step: int, folder: Path) -> list:
             taken.request_stop()
     [path] = store.list_checkpoints(folder / "checkpoints")
     manifest, later = store.read_manifest(path), path.with_name(store.checkpoint_name(step))
-    partial = path.rename(store.partial_path(later))
-    record = json.loads((partial / "metrics.jsonl").read_text())
+    unsealed = path.rename(store.partial_path(later))
+    record = json.loads((unsealed / "metrics.jsonl").read_text())
     lines = "".join(json.dumps(record | {"step": n}) + "\n" for n in range(LOG_EVERY, step + 1, LOG_EVERY))
-    (partial / "metrics.jsonl").write_text(lines)
+    (unsealed / "metrics.jsonl").write_text(lines)
     manifest["state"]["step"], manifest["history"]["records"] = step, len(lines)
     for name in (store.MANIFEST, store.CHECKSUMS):
-        (partial / name).unlink()
+        (unsealed / name).unlink()
     store.commit(later, manifest)
     return ["--steps", 2 * step]
 
