@@ -9,6 +9,7 @@ from launching import Job, assert_close, assert_same_run, launcher, results
 from accel_train.lookup import RECIPES
 
 pytestmark = pytest.mark.gpu
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 ON_GPU = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "ACCELERATE_USE_CPU": None}
 FLAGS = "--task.dropout 0.2 --steps 40 --micro-batch-size 8 --checkpoint.every 10 --ema-decay 0.9 --deterministic"
@@ -29,10 +30,9 @@ def test_fp16_scale_settles(out):
     assert 0 < results(out)["train/skipped_steps"] < 20
 
 
+@needs_two_gpus
 @pytest.mark.parametrize(("config", "how"), [("multi_gpu", "DDP"), ("fsdp", "FSDP2")])
 def test_two_gpus_equal_one(out, other, config, how):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     assert how in Job("Measured", out, f"{FLAGS} --precision no", 2, launcher(config), ON_GPU).succeed().output
     Job("Measured", other, f"{FLAGS} --precision no", via=launcher("gpu"), env=ON_GPU).succeed()
     assert_close(out, other)
@@ -52,8 +52,7 @@ def test_loop_waits_for_the_gpu_once_per_step(out, precision):
     assert job.output.count("called a synchronizing CUDA operation") == 5
 
 
+@needs_two_gpus
 def test_synchronised_batch_norm_refuses_an_empty_micro_batch(out):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     flags = "--task.batch-norm --distributed.sync-batch-norm --micro-batch-size 1"
     assert "count of 0" in Job("Masked", out, flags, 2, launcher("multi_gpu"), ON_GPU).fail().output
