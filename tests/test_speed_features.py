@@ -11,7 +11,6 @@ import torch
 from launching import Job, assert_close, assert_same_run, curve, fit, steps, train
 from tasks import Regression
 from torch.overrides import TorchFunctionMode
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from accel_train.copying import host_copy
 from accel_train.data.loading import LoadedStep, MicroBatch
@@ -93,7 +92,7 @@ def test_pinning_reaches_the_tensors_of_a_dataclass(monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *_: tensor + 1)  # the real one needs a GPU
     batch = Batch(torch.zeros(1), {"y": [torch.ones(1)], "name": ["a"]})
-    [micro] = pin_memory(LoadedStep([MicroBatch(0, batch, [])], {})).micro_batches
+    [micro] = LoadedStep([MicroBatch(0, batch, [])], {}).pinned(gpu=-1).micro_batches  # -1 selects none
     assert (micro.batch.x, micro.batch.more) == (1, {"y": [2], "name": ["a"]})
 
 

@@ -34,7 +34,7 @@ class EvalBatches:
     seed: int
 
     def of_process(self, rank: int, processes: int, workers: int = 0) -> Generator[EvalBatch, None, None]:
-        return load_in_order(partial(self._produce, rank, processes), workers, pin_memory=False)
+        return load_in_order(partial(self._produce, rank, processes), workers)
 
     def _produce(self, rank: int, processes: int, worker: int, workers: int) -> Iterator[EvalBatch]:
         first, stride = rank + worker * processes, processes * workers

@@ -37,9 +37,9 @@ class LoadedStep:
     micro_batches: list[MicroBatch]
     cursors: dict[int, Cursor]
 
-    def pin_memory(self) -> "LoadedStep":
-        """`DataLoader` calls this, in a thread of its own."""
-        return LoadedStep([micro._replace(batch=pinned(micro.batch)) for micro in self.micro_batches], self.cursors)
+    def pinned(self, gpu: int) -> "LoadedStep":
+        with torch.cuda.device(gpu):  # a new thread starts on the first GPU, and would take memory there
+            return LoadedStep([micro._replace(batch=pinned(micro.batch)) for micro in self.micro_batches], self.cursors)
 
 
 class TrainLoader:
@@ -66,7 +66,8 @@ class TrainLoader:
             self.shards = split.processes * self.lanes
 
     def steps(self, first_step: int, device: torch.device) -> Generator[list[MicroBatch], None, None]:
-        loaded = load_in_order(partial(self._produce, first_step), self.config.workers, device.type == "cuda")
+        pin = partial(LoadedStep.pinned, gpu=torch.cuda.current_device()) if device.type == "cuda" else None
+        loaded = load_in_order(partial(self._produce, first_step), self.config.workers, pin)
         try:
             for step in loaded:
                 self.cursors |= step.cursors

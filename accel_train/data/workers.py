@@ -1,26 +1,39 @@
-"""Run a loading function here or in worker processes, with the same results either way."""
+"""Run a loading function here or in worker processes, with the same results either way.
 
+Not through `DataLoader`: its workers share locks and a queue with their parent, which waits for ever when one is killed
+at the wrong moment. Here each worker has a pipe of its own, so that its death is only the end of that pipe.
+"""
+
+import itertools
+import multiprocessing
 import signal
 import sys
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from multiprocessing import connection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.util import Finalize, get_temp_dir
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch._utils import ExceptionWrapper
 
 from accel_train.errors import UserError
 from accel_train.signals import STOP_SIGNALS
 from accel_train.threads import one_thread
+
+PREFETCH = 2
 
 Item = TypeVar("Item")
 Produce = Callable[[int, int], Iterable[Item]]
 """From (worker, number of workers), every item whose number leaves that remainder."""
 
 
-def load_in_order(produce: Produce[Item], workers: int, pin_memory: bool) -> Generator[Item, None, None]:
-    return _load_in_workers(produce, workers, pin_memory) if workers else _load_here(produce)
+def load_in_order(
+    produce: Produce[Item], workers: int, pin: Callable[[Item], Item] | None = None
+) -> Generator[Item, None, None]:
+    """With workers, `pin` runs on each item in a thread, while the one before is in use."""
+    return _load_in_workers(produce, workers, pin) if workers else _load_here(produce)
 
 
 def _load_here(produce: Produce[Item]) -> Generator[Item, None, None]:
@@ -33,60 +46,82 @@ def _load_here(produce: Produce[Item]) -> Generator[Item, None, None]:
         yield item
 
 
-class _Producer(IterableDataset):
-    def __init__(self, produce: Produce[Any]) -> None:
-        self.produce = produce
-
-    def __iter__(self) -> Iterator[Any]:
-        worker = get_worker_info()
-        assert worker is not None
-        # A stream that saw it was in a worker would split itself, on top of our split.
-        torch.utils.data._utils.worker._worker_info = None
+def _load_in_workers(
+    produce: Produce[Item], count: int, pin: Callable[[Item], Item] | None
+) -> Generator[Item, None, None]:
+    with ExitStack() as cleanup:
+        # Entered first to be left last: the thread may be waiting for a worker.
+        thread = cleanup.enter_context(ThreadPoolExecutor(1))
+        # Workers inherit the blocked signals, so a stop for the whole group cannot end them before the save.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            yield from self.produce(worker.id, worker.num_workers)
-        except UserError as error:
-            yield error  # raised here, torch would bury the message in a traceback
+            workers = [_Worker(produce, number, count, cleanup) for number in range(count)]
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        items = itertools.takewhile(lambda item: item is not None, map(_Worker.receive, itertools.cycle(workers)))
+        yield from _one_ahead(map(pin, items), thread) if pin else items
 
 
-def _unchanged(item: Item) -> Item:
-    return item
+def _one_ahead(items: Iterator[Item], thread: ThreadPoolExecutor) -> Iterator[Item]:
+    def take() -> Item | None:
+        with one_thread():
+            return next(items, None)
+
+    coming = thread.submit(take)
+    while (item := coming.result()) is not None:
+        coming = thread.submit(take)
+        yield item
 
 
-def _load_in_workers(produce: Produce[Item], workers: int, pin_memory: bool) -> Generator[Item, None, None]:
-    # Workers inherit the blocked signals, so a stop that is sent to the whole group cannot end them before the save.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This DataLoader will create")
-            loader = DataLoader(
-                _Producer(produce),
-                batch_size=None,
-                num_workers=workers,
-                collate_fn=_unchanged,
-                pin_memory=pin_memory,
-                multiprocessing_context="fork" if sys.platform == "linux" else None,
-            )
-            items: Any = iter(loader)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    # Or torch would raise a worker's death from a signal handler, in the middle of whatever runs then.
-    torch.utils.data._utils.signal_handling._remove_worker_pids(id(items))
-    items._worker_pids_set = False
-    try:
-        for item in items:
-            if isinstance(item, UserError):
-                raise item
-            yield item
-    except (RuntimeError, OSError, EOFError) as error:
-        connection.wait([process.sentinel for process in items._workers], timeout=0.2)
-        if dead := next((process for process in items._workers if process.exitcode), None):
+class _Worker:
+    def __init__(self, produce: Produce[Any], number: int, count: int, cleanup: ExitStack) -> None:
+        get_temp_dir()  # made here, where it is also removed: a killed worker would leave its own behind
+        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(produce, number, count, theirs, self._pipe), daemon=True)
+        with theirs:
+            self._process.start()
+        # Also runs at exit, where multiprocessing would send a signal that the worker blocks, and then wait for it.
+        cleanup.callback(Finalize(None, self._end, exitpriority=0))
+
+    def _end(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def receive(self) -> Any:
+        """The next item, or None after the last."""
+        try:
+            message = self._pipe.recv()
+            self._pipe.send(None)  # room for one more
+        except (EOFError, OSError, RuntimeError) as error:
+            self._process.join(timeout=1)
+            if self._process.exitcode is None:
+                raise
             raise UserError(
-                f"A loader worker died (process {dead.pid}, exit code {dead.exitcode}); -9 often means that memory ran "
-                "out. Run the same command with fewer --workers, or with --workers 0 to see the cause."
+                f"A loader worker died (process {self._process.pid}, exit code {self._process.exitcode}); -9 often "
+                "means that memory ran out, and -7 that /dev/shm did. Run the same command with fewer --workers, or "
+                "with --workers 0 to see the cause."
             ) from error
-        raise
-    finally:
-        # Killed, because torch would wait seconds for a busy worker and then send it a signal that it blocks.
-        for process in items._workers:
-            process.kill()
-        items._shutdown_workers()
+        if isinstance(message, UserError):
+            raise message
+        if isinstance(message, ExceptionWrapper):
+            message.reraise()
+        return message
+
+
+def _serve(produce: Produce[Any], number: int, count: int, pipe: Connection, parents_end: Connection) -> None:
+    parents_end.close()
+    torch.set_num_threads(1)
+    with suppress(EOFError, ConnectionError):  # the parent is gone
+        try:
+            for sent, item in enumerate(produce(number, count), start=1):
+                pipe.send(item)
+                if sent >= PREFETCH:
+                    pipe.recv()
+            pipe.send(None)
+        except UserError as error:
+            pipe.send(error)  # without a traceback, which would bury the message
+        except Exception:
+            pipe.send(ExceptionWrapper(where=f"in loader worker {number}"))
+        while True:  # the parent fetches the memory of each tensor from this process
+            pipe.recv()

@@ -1,0 +1,104 @@
+"""Loader workers keep the order, and never leave the training process waiting for ever."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+from accel_train import UserError
+from accel_train.data.workers import load_in_order
+
+pytestmark = pytest.mark.timeout(120)
+with_and_without_pinning = pytest.mark.parametrize("pin", [None, lambda item: item], ids=["plain", "pinned"])
+
+
+@with_and_without_pinning
+@pytest.mark.parametrize("length", [0, 1, 10])
+def test_items_come_in_order_and_end(length, pin):
+    items = load_in_order(lambda worker, workers: map(torch.tensor, range(worker, length, workers)), 3, pin)
+    assert [item.item() for item in items] == list(range(length))
+
+
+def test_pinning_runs_in_another_thread_one_item_ahead():
+    second_is_pinned = threading.Event()
+
+    def pin(item):
+        if item == 1:
+            second_is_pinned.set()
+        return item, threading.current_thread()
+
+    items = load_in_order(lambda *_: range(3), 1, pin)
+    number, thread = next(items)
+    assert number == 0 and second_is_pinned.wait(60) and thread is not threading.current_thread()
+    items.close()
+    assert not thread.is_alive()
+
+
+def test_worker_stays_two_items_ahead(tmp_path):
+    items = load_in_order(lambda *_: ((tmp_path / str(n)).write_text("made") for n in range(100)), 1)
+    next(items)
+    while not (tmp_path / "2").exists():
+        time.sleep(0.01)
+    time.sleep(0.2)
+    assert sorted(os.listdir(tmp_path)) == ["0", "1", "2"]
+    items.close()
+
+
+@with_and_without_pinning
+def test_closing_ends_a_busy_worker(pin):
+    def produce(worker, workers):
+        yield os.getpid()
+        time.sleep(600)
+
+    items = load_in_order(produce, 1, pin)
+    worker = psutil.Process(next(items))
+    items.close()
+    assert not worker.is_running()
+
+
+@with_and_without_pinning
+def test_worker_killed_in_the_middle_of_a_batch_is_an_error(pin):
+    items = load_in_order(lambda *_: itertools.repeat((os.getpid(), bytes(10**7))), 1, pin)
+    pid, _ = next(items)
+    time.sleep(0.3)  # until the next one has filled the pipe
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(UserError, match=f"worker died .process {pid}, exit code -9"):
+        list(items)
+
+
+@with_and_without_pinning
+@pytest.mark.parametrize("kind", [KeyError, EOFError, UserError])
+def test_error_keeps_its_kind_and_comes_in_its_turn(kind, pin):
+    def produce(worker, workers):
+        yield worker
+        raise kind("planted")
+
+    items = load_in_order(produce, 2, pin)
+    assert [next(items), next(items)] == [0, 1]
+    with pytest.raises(kind, match="planted") as caught:
+        next(items)
+    assert ("in produce" in str(caught.value)) == (kind is not UserError)
+
+
+def test_batch_that_cannot_be_pickled_is_an_error():
+    with pytest.raises(TypeError, match="cannot pickle"):
+        next(load_in_order(lambda *_: [threading.Lock()], 1))
+
+
+def test_script_that_leaves_its_loader_open_ends_and_leaves_nothing(tmp_path):
+    script = """
+import itertools, os, torch
+from accel_train.data.workers import load_in_order
+items = load_in_order(lambda *_: itertools.repeat(torch.tensor(os.getpid())), 2)
+print(next(items).item())
+"""
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    pid = int(subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=100))
+    assert not psutil.pid_exists(pid) and not os.listdir(tmp_path)
