@@ -11,6 +11,9 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["ACCELERATE_USE_CPU"] = "true"
 
+# Two test workers already fill the cores, and torch.compile's own pool would import torch once more in each process.
+os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

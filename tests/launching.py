@@ -70,6 +70,7 @@ def _run_script(arguments, environment, log, folder, file_limit):
     with open(log, "ab") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
     if file_limit:
+        sys.dont_write_bytecode = True  # or the limit would leave a truncated file for later imports
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
     sys.argv = arguments
     sys.path.insert(0, str(Path(arguments[0]).parent))

@@ -30,17 +30,6 @@ from accel_train import UserError
 FLAGS = "--task.dropout 0.2 --task.noise 0.1 --steps 40 --micro-batch-size 8 --checkpoint.every 10 --eval.every 15"
 ENDLESS = "--steps 100000 --checkpoint.every None --eval.every None --log.every 1"
 
-KILL_AT_AUDIT_EVENT = """
-import os, runpy, signal, sys
-event, ending = os.environ["KILL_AT"].split()
-def hook(name, arguments):
-    if name == event and any(str(a).endswith(ending) for a in arguments) and os.path.exists(os.environ["ARMED"]):
-        os.kill(os.getpid(), signal.SIGKILL)
-sys.addaudithook(hook)
-sys.argv = sys.argv[1:]
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
 
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
@@ -70,8 +59,8 @@ def assert_all_end(family):
     ],
 )
 def test_kill_at_a_delicate_moment_loses_nothing(out, uninterrupted, kill_at, armed_by):
-    flags, via = f"{FLAGS} --eval.best mse --task.test-size 4", [sys.executable, "-c", KILL_AT_AUDIT_EVENT]
-    assert Job("Measured", out, flags, via=via, env={"KILL_AT": kill_at, "ARMED": out / armed_by}).wait().status == -9
+    flags, env = f"{FLAGS} --eval.best mse --task.test-size 4", {"KILL_AT": kill_at, "ARMED": out / armed_by}
+    assert Job("Measured", out, flags, env=env, script=ROOT / "tests" / "train_until_killed.py").wait().status == -9
     assert_same_run(train("Measured", out, flags), uninterrupted)
     assert_close(weights(out, "best.safetensors"), weights(uninterrupted, "best.safetensors"), tolerance=0)
     assert not list(out.rglob("*.partial")) and not list(out.rglob("damaged-*"))

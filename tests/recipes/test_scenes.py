@@ -167,7 +167,7 @@ def test_rays_undo_opencvs_distortion(is_fisheye):
 @pytest.mark.parametrize("is_cut_out", [True, False])
 def test_bounds_hold_the_subject_at_any_scale_and_offset(is_cut_out):
     offset, views = torch.tensor([500.0, -20, 7]), []
-    for view in shapes.built_in_scene().train:
+    for view in shapes.built_in_scene(downscale=2).train:
         view.camera.T_world_camera[:3, 3] = view.camera.position * 40 + offset
         views.append(View(view.camera, view.rgba if is_cut_out else torch.full_like(view.rgba, 255)))
     bounds = find_bounds(views)
