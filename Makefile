@@ -11,7 +11,7 @@ train: .venv/.core
 	$(BIN)/accelerate launch --quiet train.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu -rs $(ARGS)
