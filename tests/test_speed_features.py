@@ -29,6 +29,7 @@ def test_recomputed_activations_give_the_same_run_with_dropout_and_batch_norm(ou
     assert_same_run(out, train("Growing", other, flags))
 
 
+@pytest.mark.slow
 def test_compiled_and_recomputed_run_on_two_processes_resumes_and_exports(out, other):
     if not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
@@ -45,6 +46,7 @@ class Annealed(Regression):
         return {"huber": torch.nn.functional.huber_loss(model(batch["x"]) * reach, batch["y"], delta=reach / 2)}
 
 
+@pytest.mark.slow
 def test_compiled_losses_follow_a_number_that_changes(out, other):
     if not shutil.which("g++"):
         pytest.skip("torch.compile needs a C++ compiler")
