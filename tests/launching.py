@@ -61,6 +61,11 @@ def launcher(config, *options):
     return [sys.executable, "-m", "accelerate.commands.launch", *file, "--main_process_port", free_port(), *options]
 
 
+def forked_launcher(config, *options):
+    """The same launcher without its imports' seconds. What it launches still starts in a new interpreter."""
+    return launcher(config, *options)[1:]
+
+
 def _run_script(arguments, environment, log, folder, file_limit):
     os.setsid()
     os.chdir(folder)
@@ -72,9 +77,13 @@ def _run_script(arguments, environment, log, folder, file_limit):
     if file_limit:
         sys.dont_write_bytecode = True  # or the limit would leave a truncated file for later imports
         resource.setrlimit(resource.RLIMIT_FSIZE, (file_limit, file_limit))
-    sys.argv = arguments
-    sys.path.insert(0, str(Path(arguments[0]).parent))
-    runpy.run_path(arguments[0], run_name="__main__")
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__")
+    else:
+        sys.argv = arguments
+        sys.path.insert(0, str(Path(arguments[0]).parent))
+        runpy.run_path(arguments[0], run_name="__main__")
 
 
 class Forked:
@@ -108,16 +117,16 @@ class Job:
             env or {}
         )
         environment = {key: str(value) for key, value in environment.items() if value is not None}
-        arguments = [str(script), *words(task, out, flags)]
-        if via:
+        arguments = [*map(str, via or []), str(script), *words(task, out, flags)]
+        if arguments[0] == sys.executable:
             with self.log.open("ab") as log:
-                command = [*map(str, via), *arguments]
                 self.processes = [
-                    subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
+                    subprocess.Popen(arguments, env=environment, stdout=log, stderr=log, start_new_session=True)
                 ]
             return
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(processes)}
-        places = [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)] if processes > 1 else [{}]
+        ranks = [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]
+        places = [{}] if via or processes == 1 else ranks
         self.processes = [Forked(arguments, environment | place, self.log, os.getcwd(), file_limit) for place in places]
 
     @property

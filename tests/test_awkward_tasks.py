@@ -7,7 +7,18 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from launching import Job, assert_close, assert_same_run, checkpoints, curve, fit, launcher, results, train, weights
+from launching import (
+    Job,
+    assert_close,
+    assert_same_run,
+    checkpoints,
+    curve,
+    fit,
+    forked_launcher,
+    results,
+    train,
+    weights,
+)
 from tasks import Measured, Net, Regression, make_points
 from test_faults import assert_all_end, has_trained
 
@@ -204,7 +215,7 @@ def test_term_names_are_checked_across_restarts_and_phases(out, other):
 
 def test_run_in_phases_saves_when_its_launcher_dies(out):
     flags = "--phases a steps=100000 b steps=1 --checkpoint.every None --log.every 1"
-    job = Job("Regression", out, flags, via=launcher("cpu"), env={"STEP_SECONDS": 0.3})
+    job = Job("Regression", out, flags, via=forked_launcher("cpu"), env={"STEP_SECONDS": 0.3})
     job.wait_until(has_trained(out))
     family = job.family()
     job.processes[0].kill()

@@ -8,7 +8,7 @@ from typing import Literal
 
 import pytest
 import torch
-from launching import TASKS, Job, assert_same_run, checkpoints, fit, launcher, train
+from launching import TASKS, Job, assert_same_run, checkpoints, fit, forked_launcher, train
 from tasks import Regression
 
 from accel_train import Data, Task, UserError, command, run
@@ -106,7 +106,7 @@ def test_mistake_in_a_task_gets_a_clear_message(out, methods, message):
     ("flags", "named"), [("--batch-size 33", "cannot be split"), ("--stepz 3", "--stepz"), ("--steps few", "few")]
 )
 def test_mistake_is_one_message_from_one_process(out, flags, named):
-    output = Job("Regression", out, flags, processes=2, via=launcher("cpu_ddp", "--quiet")).fail().output
+    output = Job("Regression", out, flags, processes=2, via=forked_launcher("cpu_ddp", "--quiet")).fail().output
     assert len([line for line in output.splitlines() if named in line]) == 1 and "Traceback" not in output
     assert not out.exists()
 

@@ -2,11 +2,10 @@
 
 import json
 import os
+import runpy
 import signal
-import sys
 import time
 
-import psutil
 import pytest
 import torch
 from launching import (
@@ -16,8 +15,8 @@ from launching import (
     assert_same_run,
     checkpoints,
     curve,
+    forked_launcher,
     is_alive,
-    launcher,
     records,
     results,
     steps,
@@ -75,9 +74,9 @@ def test_kill_or_signal_in_the_tasks_own_evaluation_or_export_loses_nothing(out,
     assert_same_run(train("Measured", out, flags), uninterrupted)
 
 
-def test_short_soak(tmp_path):
-    soak = [sys.executable, ROOT / "benchmarks" / "soak.py", "--kills", "4", "--seed", "1", "--folder", tmp_path]
-    assert psutil.Popen(soak).wait(600) == 0
+def test_short_soak(tmp_path, capsys):
+    runpy.run_path(ROOT / "benchmarks" / "soak.py")["soak"](kills=4, seed=1, folder=tmp_path)
+    assert capsys.readouterr().out.count("bit-identical runs") == 2
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,7 @@ def test_short_soak(tmp_path):
 )
 def test_signal_saves_and_leaves_no_orphan(out, config, target, number):
     processes = 2 if config == "cpu_ddp" else 1
-    job = Job("Regression", out, f"{ENDLESS} --workers 2", processes, launcher(config), {"STEP_SECONDS": 0.01})
+    job = Job("Regression", out, f"{ENDLESS} --workers 2", processes, forked_launcher(config), {"STEP_SECONDS": 0.01})
     job.wait_until(has_trained(out))
     family = job.family()
     assert len(family) >= 1 + 3 * processes
@@ -109,7 +108,7 @@ def test_signal_saves_and_leaves_no_orphan(out, config, target, number):
 
 @pytest.mark.parametrize("config", [None, "cpu", "cpu_ddp"])
 def test_second_ctrl_c_quits_at_once(out, config):
-    via, processes = config and launcher(config), 2 if config == "cpu_ddp" else 1
+    via, processes = config and forked_launcher(config), 2 if config == "cpu_ddp" else 1
     job = Job("Regression", out, ENDLESS, processes, via, {"FAULT": "step 2 hang"})
     job.wait_until((job.marks / "hanging").exists)
     family = job.family()
@@ -181,7 +180,7 @@ def test_mixed_precision_is_really_on(out, precision, dtype):
 
 
 def test_exception_on_one_process_ends_the_job_with_that_error_first(out):
-    output = Job("Regression", out, ENDLESS, 2, launcher("cpu_ddp"), {"FAULT": "step 3 raise 1"}).fail().output
+    output = Job("Regression", out, ENDLESS, 2, forked_launcher("cpu_ddp"), {"FAULT": "step 3 raise 1"}).fail().output
     first_traceback = output.split("Traceback")[1]
     assert "tasks.py" in first_traceback and "ZeroDivisionError: the planted fault" in first_traceback
     assert "Connection" not in output

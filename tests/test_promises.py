@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from launching import Job, assert_close, assert_same_run, checkpoints, curve, launcher, results, train, weights
+from launching import Job, assert_close, assert_same_run, checkpoints, curve, forked_launcher, results, train, weights
 from tasks import Net, make_points
 
 NOISY = "--task.dropout 0.2 --task.noise 0.1 --steps 24 --batch-size 16 --micro-batch-size 4 --optim.lr 0.01"
@@ -13,7 +13,7 @@ def test_one_process_equals_a_plain_pytorch_loop(out):
     flags = (
         "--steps 20 --batch-size 100 --optim.lr 0.01 --optim.weight-decay 0.1 --optim.clip 0.3 --log.every 1 --seed 5"
     )
-    Job("Regression", out, flags, via=launcher("cpu")).succeed()
+    Job("Regression", out, flags, via=forked_launcher("cpu")).succeed()
 
     torch.manual_seed(5)
     model, (x, y, _), losses = Net(), make_points(100, 0), []
@@ -40,7 +40,7 @@ def test_killed_run_ends_on_the_same_weights(out, other, workers):
 
 def test_two_processes_equal_one_also_after_a_parameter_is_resized(out, other):
     flags = f"{NOISY} {OFTEN} --ema-decay 0.9"
-    job = Job("Growing", out, flags, processes=2, via=launcher("cpu_ddp")).succeed()
+    job = Job("Growing", out, flags, processes=2, via=forked_launcher("cpu_ddp")).succeed()
     assert len(job.trainers()) == 2
     train("Growing", other, flags)
     assert weights(out)["grid"].shape == (8, 3)
@@ -54,7 +54,7 @@ def test_run_moves_from_two_processes_to_one_and_then_to_four(out, other):
     Job("Growing", out, flags, processes=2, env={"FAULT": "step 6 SIGTERM 1"}).fail()
     assert checkpoints(out)[-1] == 7
     train("Growing", out, flags, stop_at=14)
-    Job("Growing", out, flags, processes=4, via=launcher("cpu_ddp", "--num_processes", 4)).succeed()
+    Job("Growing", out, flags, processes=4, via=forked_launcher("cpu_ddp", "--num_processes", 4)).succeed()
     assert_close(out, train("Growing", other, flags))
     assert curve(out, "train/loss") == pytest.approx(curve(other, "train/loss"), rel=1e-4)
 

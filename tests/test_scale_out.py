@@ -17,6 +17,7 @@ from launching import (
     assert_same_run,
     checkpoints,
     curve,
+    forked_launcher,
     free_port,
     launcher,
     results,
@@ -41,7 +42,9 @@ def test_without_a_config_one_process_gets_all_cores_unless_the_user_chose(out, 
 def test_two_launchers_train_as_one_run(out, other):
     port, flags = free_port(), f"{FLAGS} --distributed.no-find-unused-parameters --distributed.bucket-views"
     flags += " --distributed.bucket-mb 1 --distributed.no-broadcast-buffers --distributed.backend gloo"
-    machines = [launcher("multi_machine", "--machine_rank", rank, "--main_process_port", port) for rank in (0, 1)]
+    machines = [
+        forked_launcher("multi_machine", "--machine_rank", rank, "--main_process_port", port) for rank in (0, 1)
+    ]
     jobs = [Job("Regression", out, flags, processes=2, via=via) for via in machines]
     assert [len(job.succeed().trainers()) for job in jobs] == [1, 1]
     assert_close(out, train("Regression", other, FLAGS))
@@ -75,7 +78,7 @@ def unsharded(tmp_path_factory):
 
 
 def test_sharded_run_equals_a_plain_one_and_resumes_bit_for_bit(out, other, unsharded):
-    Job("Measured", out, f"{SHARDED} --precision no", processes=2, via=launcher("fsdp")).succeed()
+    Job("Measured", out, f"{SHARDED} --precision no", processes=2, via=forked_launcher("fsdp")).succeed()
     shards = [torch.load(path) for path in sorted(out.glob("checkpoints/step-00000012/shard-*"))]
     assert [shard["model"]["head.weight"]["__shard__"].shape for shard in shards] == [(2, 16), (1, 16)]
     assert_close(out, unsharded)
