@@ -74,12 +74,11 @@ def photos(tmp_path_factory):
 @pytest.mark.parametrize("recipe", ["sdf", "surface"])
 def test_killed_while_levels_grow_and_on_two_processes(out, other, tmp_path, ring, photos, recipe):
     flags = f"{SDF} --task.data {ring} --steps 120" if recipe == "sdf" else f"{SURFACE} --task.data {photos} --steps 50"
-    undrawn = f"{flags} --media.samples 0"  # the pictures take as long as the training
-    job = Job(recipe, out, f"{undrawn} --workers 1")
+    job = Job(recipe, out, f"{flags} --workers 1")
     job.wait_until(lambda: checkpoints(out))
     job.kill()
     assert not (out / "results.json").exists()
-    assert_same_run(train(recipe, out, undrawn), train(recipe, other, undrawn))
+    assert_same_run(train(recipe, out, flags), train(recipe, other, flags))
     assert "DDP" in Job(recipe, tmp_path / "two", flags, processes=2).succeed().output
     assert curve(tmp_path / "two", "train/loss") == pytest.approx(curve(other, "train/loss"), rel=1e-3)
 
