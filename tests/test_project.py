@@ -33,7 +33,7 @@ def test_wheel_holds_every_module_and_writes_a_project_that_trains(tmp_path):
         wanted = {str(path.relative_to(source)) for path in (source / "accel_train").rglob("*") if path.is_file()}
         assert wanted <= set(wheel.namelist()) and "accel_train/py.typed" in wanted
         wheel.extractall(tmp_path / "site")
-    env = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "OMP_NUM_THREADS": "1"}
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     run(sys.executable, "-m", "accel_train", "new", "project", cwd=tmp_path, env=env)
     project = tmp_path / "project"
     assert (project / "loop.py").read_bytes() == (ROOT / "accel_train" / "loop.py").read_bytes()
