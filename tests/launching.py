@@ -22,6 +22,7 @@ from accel_train.flags import parse_command
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def words(task, out, flags):
@@ -30,13 +31,13 @@ def words(task, out, flags):
     return [reference, "--out", str(out), *(flags.split() if isinstance(flags, str) else map(str, flags))]
 
 
-def steps(task, out, flags=""):
-    return accel_train.run(*parse_command(words(task, out, flags), "radiance"))
+def steps(task, out, flags="", loop=None):
+    return accel_train.run(*parse_command(words(task, out, flags), "radiance"), loop)
 
 
-def train(task, out, flags="", stop_at=None):
+def train(task, out, flags="", stop_at=None, loop=None):
     """In this process, through the real flags."""
-    for step in steps(task, out, flags):
+    for step in steps(task, out, flags, loop):
         if step.step == stop_at:
             step.request_stop()
     return out
