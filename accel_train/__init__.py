@@ -1,15 +1,17 @@
 """One explicit training loop on Accelerate. The loop itself is `accel_train.loop.train`."""
 
-from accel_train import launcher as launcher  # first: see its docstring
-from accel_train.cli import command
-from accel_train.config import Config
-from accel_train.driver import run
-from accel_train.errors import Interrupted, UserError, import_extra
-from accel_train.exporting import load_model
+from accel_train.base import launcher as launcher  # first: see its docstring
+
+# isort: split
+from accel_train.base.errors import Interrupted, UserError, import_extra
+from accel_train.commands.entry import command
+from accel_train.config.layers import configure
+from accel_train.config.schema import Config
 from accel_train.media import Figure, Image, Media, Mesh, Text, Video
-from accel_train.settings import configure
-from accel_train.steps import Step
+from accel_train.model.exporting import load_model
 from accel_train.task import Data, Progress, Task
+from accel_train.training.step_result import Step
+from accel_train.workflows.dispatch import run
 
 __all__ = [
     "Config",

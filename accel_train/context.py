@@ -10,15 +10,15 @@ from typing import Any
 from accelerate import Accelerator
 from torch import nn
 
-from accel_train.checkpoint.store import Checkpoint
-from accel_train.config import Config
-from accel_train.data.loading import MicroBatch, TrainLoader
+from accel_train.base.seeding import derive_key, seed_generators
+from accel_train.config.schema import Config
 from accel_train.data.splits import Splits
-from accel_train.peers import Peers
-from accel_train.seeding import derive_key, seed_generators
-from accel_train.signals import StopSignals
+from accel_train.data.train_loader import MicroBatch, TrainLoader
+from accel_train.runtime.collectives import Peers
+from accel_train.runtime.signals import StopSignals
+from accel_train.storage.checkpoints import Checkpoint
+from accel_train.storage.weights import WeightsInfo, model_tensors
 from accel_train.task import Progress, Task
-from accel_train.weights import WeightsInfo, model_tensors
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_train.data.batches import collate
+from accel_train.base.batches import collate
 from accel_train.media import Media
 
 

@@ -21,7 +21,7 @@ from turns import HandOver, take_turns
 from works import LOG_EVERY, STRETCH, WORKS, Timed, Work
 
 import accel_train
-from accel_train.checkpoint import store
+from accel_train.storage import checkpoints as store
 
 HERE = Path(__file__).parent
 TRAIN = [HERE.parent / "train.py", f"{HERE}/works.py:Work"]

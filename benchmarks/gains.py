@@ -11,7 +11,7 @@ import tyro
 from turns import HandOver, take_turns
 
 import accel_train
-from accel_train.lookup import RECIPES
+from accel_train.config.task_lookup import RECIPES
 
 MODES = {"fp32": "--precision no", "bf16": "--precision bf16", "--compile": "--precision no --compile"}
 QUIET = "--eval.every None --checkpoint.never --log.level warning"

@@ -17,7 +17,7 @@ import tyro
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from launching import Job, assert_close, assert_same_run, weights
 
-from accel_train.folder import is_finished, read_record
+from accel_train.storage.run_folder import is_finished, read_record
 
 FLAGS = (
     "--steps 60 --batch-size 16 --micro-batch-size 4 --workers 2 --task.dropout 0.2 --task.noise 0.1 --task.batch-norm "

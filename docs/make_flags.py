@@ -6,8 +6,8 @@ import inspect
 import itertools
 
 from accel_train import Config
-from accel_train.conversion import flag_name, public_fields, to_plain
-from accel_train.lookup import RECIPES, find_task
+from accel_train.config.conversion import flag_name, public_fields, to_plain
+from accel_train.config.task_lookup import RECIPES, find_task
 
 HEAD = """# Flags
 

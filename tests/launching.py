@@ -18,7 +18,7 @@ import torch
 from safetensors.torch import load_file
 
 import accel_train
-from accel_train.flags import parse_command
+from accel_train.commands.flags import parse_command
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"

@@ -23,7 +23,7 @@ from tasks import Measured, Net, Regression, make_points
 from test_faults import assert_all_end, has_trained
 
 from accel_train import Data, UserError, load_model
-from accel_train.checkpoint import store
+from accel_train.storage import checkpoints as store
 
 
 @dataclass
@@ -169,7 +169,7 @@ def test_eval_only_scores_the_run_and_not_the_weights_it_began_with(tmp_path, mo
 def test_named_checkpoint_is_gone_back_to_again_for_other_settings_and_after_a_crash(out, other, monkeypatch):
     flags = f"--steps 20 --resume {train('Regression', other, '--steps 20', stop_at=5)}/checkpoints/step-00000005"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("accel_train.resuming.set_aside", lambda *_: 1 / 0)
+        patch.setattr("accel_train.lifecycle.resuming.set_aside", lambda *_: 1 / 0)
         train("Regression", out, flags)
     train("Regression", out, f"{flags} --optim.lr 0.5 --accept-changes", stop_at=15)
     train("Regression", out, f"{flags} --optim.lr 0.25 --accept-changes")

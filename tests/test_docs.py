@@ -10,9 +10,9 @@ import pytest
 from launching import ROOT, results, train
 
 from accel_train import Config
+from accel_train.commands.flags import _flag_types, _positive, parse_command
 from accel_train.commands.new import new
-from accel_train.flags import _flag_types, _positive, parse_command
-from accel_train.phase_plan import plan_phases
+from accel_train.workflows.phase_plan import plan_phases
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAGS_OF_OTHER_PROGRAMS = {"--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--frames", "--keep"}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from launching import Job, assert_close, assert_same_run, launcher, results
 
-from accel_train.lookup import RECIPES
+from accel_train.config.task_lookup import RECIPES
 
 pytestmark = pytest.mark.gpu
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

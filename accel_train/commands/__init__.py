@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import accel_train
-from accel_train.cli import errors_for_people
-from accel_train.errors import UserError, no_match
-from accel_train.lookup import copied_loop
+from accel_train.base.errors import UserError, no_match
+from accel_train.commands.entry import errors_for_people
+from accel_train.config.task_lookup import copied_loop
 
 TOOLS = {
     "new": ("commands.new", "write a project with its own copy of the loop"),

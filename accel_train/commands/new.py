@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tyro
 
-from accel_train.errors import UserError, shortlist
+from accel_train.base.errors import UserError, shortlist
 
 PACKAGE = Path(__file__).parents[1]
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tyro
 
-from accel_train.errors import UserError
+from accel_train.base.errors import UserError
 from accel_train.reporting.report import write_report
 
 

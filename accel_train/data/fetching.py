@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from accel_train.data.batches import concatenate
-from accel_train.errors import UserError, shortlist
+from accel_train.base.batches import concatenate
+from accel_train.base.errors import UserError, shortlist
 from accel_train.task import Task, defines
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from accel_train.config import DataConfig
-from accel_train.data.order import Indices, permute, permuted_range
-from accel_train.errors import UserError, no_match
-from accel_train.seeding import derive_key
+from accel_train.base.errors import UserError, no_match
+from accel_train.base.seeding import derive_key
+from accel_train.config.schema import DataConfig
+from accel_train.data.permutation import Indices, permute, permuted_range
 
 
 class Source:

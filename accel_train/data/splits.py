@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from accel_train.conversion import to_plain
-from accel_train.errors import UserError
+from accel_train.base.errors import UserError
+from accel_train.config.conversion import to_plain
 from accel_train.task import Data, Task, defines
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from accel_train.base.errors import UserError
+from accel_train.base.seeding import derive_key, seed_generators
 from accel_train.data.fetching import SampleError
-from accel_train.errors import UserError
-from accel_train.seeding import derive_key, seed_generators
 
 Cursor = tuple[int, int]
 """The number of the current pass, and the position at which it began."""

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 import torch
 from torch._utils import ExceptionWrapper
 
-from accel_train.errors import UserError
-from accel_train.signals import STOP_SIGNALS
-from accel_train.threads import one_thread
+from accel_train.base.errors import UserError
+from accel_train.runtime.signals import STOP_SIGNALS
+from accel_train.runtime.threads import one_thread
 
 PREFETCH = 2
 

@@ -13,7 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from accel_train.files import replacing, strict_json
+from accel_train.base.atomic_files import replacing, strict_json
 
 EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d+\.(\d+)\.accel-train")
 MEDIA_FILE = re.compile(r"step-(\d{8,})\.(png|gif|ply|txt)")

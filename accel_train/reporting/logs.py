@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from accel_train.config import Config
+from accel_train.config.schema import Config
 
 
 class _Terminal(logging.Handler):

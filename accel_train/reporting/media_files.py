@@ -10,9 +10,9 @@ import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
-from accel_train.config import MediaConfig
-from accel_train.errors import UserError
-from accel_train.files import file_name, replacing
+from accel_train.base.atomic_files import file_name, replacing
+from accel_train.base.errors import UserError
+from accel_train.config.schema import MediaConfig
 from accel_train.media import Figure, Image, Mesh, Text, Video, on_host, to_bytes
 
 MAX_BOARD_VERTICES = 50_000  # TensorBoard's writer and its viewer both crawl beyond; the file has them all

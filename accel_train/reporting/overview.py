@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel_train.base.name_globs import named_parameters
+from accel_train.config.layers import HIDDEN, hide_secrets
+from accel_train.config.task_lookup import task_file, task_name
 from accel_train.context import Run
-from accel_train.lookup import task_file, task_name
-from accel_train.optim import Optimizers
-from accel_train.patterns import named_parameters
-from accel_train.settings import HIDDEN, hide_secrets
+from accel_train.optim.combined import Optimizers
 
 
 def headline(run: Run, model: nn.Module) -> str:

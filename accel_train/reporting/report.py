@@ -8,13 +8,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from accel_train.conversion import flatten
-from accel_train.errors import UserError
-from accel_train.files import write_text
-from accel_train.folder import read_record
+from accel_train.base.atomic_files import write_text
+from accel_train.base.errors import UserError
+from accel_train.config.conversion import flatten
+from accel_train.config.layers import read_config_file
 from accel_train.reporting.charts import color_of, line_chart
 from accel_train.reporting.history import MEDIA_FILE, read_records
-from accel_train.settings import read_config_file
+from accel_train.storage.run_folder import read_record
 
 MAX_MEDIA_BYTES = 8 * 2**20
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

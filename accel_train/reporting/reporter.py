@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from accel_train.base.atomic_files import write_text
+from accel_train.base.errors import UserError
 from accel_train.context import Run
-from accel_train.errors import UserError
-from accel_train.files import write_text
-from accel_train.folder import read_record, update_record
-from accel_train.optim import Optimizers
+from accel_train.optim.combined import Optimizers
 from accel_train.reporting import overview
 from accel_train.reporting.console import Console, format_figures
 from accel_train.reporting.history import History
 from accel_train.reporting.media_files import write_media
 from accel_train.reporting.profiling import Profiler
+from accel_train.reporting.term_names import TermNames
 from accel_train.reporting.trackers import Trackers, plain_hyperparameters
 from accel_train.reporting.window import Window, name_terms
-from accel_train.steps import Outcome
-from accel_train.terms import TermNames
+from accel_train.storage.run_folder import read_record, update_record
+from accel_train.training.step_result import Outcome
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from accel_train.files import replacing, strict_json, write_json
+from accel_train.base.atomic_files import replacing, strict_json, write_json
 from accel_train.reporting.console import format_figures
 from accel_train.reporting.report import write_report
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
-from accel_train.config import Config
+from accel_train.base.atomic_files import file_name
+from accel_train.base.errors import UserError, import_extra, no_match
+from accel_train.config.conversion import flatten
+from accel_train.config.schema import Config
 from accel_train.context import Run
-from accel_train.conversion import flatten
-from accel_train.errors import UserError, import_extra, no_match
-from accel_train.files import file_name
 from accel_train.media import Mesh
 
 log = logging.getLogger(__name__)

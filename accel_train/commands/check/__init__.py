@@ -10,8 +10,8 @@ from typing import Any
 from accel_train.commands.check import probes, runs
 from accel_train.commands.check.findings import Finding
 from accel_train.commands.check.trials import Trials
-from accel_train.flags import parse_command
-from accel_train.lookup import task_name
+from accel_train.commands.flags import parse_command
+from accel_train.config.task_lookup import task_name
 
 USAGE = """usage: accel-train check [RECIPE | file.py:Class] [flags]
 

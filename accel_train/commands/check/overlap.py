@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from accel_train.base.batches import map_leaves, to_device
+from accel_train.base.seeding import seed_generators
 from accel_train.commands.check.findings import Finding
 from accel_train.context import Run
-from accel_train.data.batches import map_leaves, to_device
 from accel_train.data.fetching import fetch
-from accel_train.data.order import permute
+from accel_train.data.permutation import permute
 from accel_train.data.splits import is_stream
-from accel_train.seeding import seed_generators
 
 SECONDS_PER_SET = 2.0
 MOST_SAMPLES = 200_000

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from accel_train.base.batches import cloned, to_device
+from accel_train.base.errors import shortlist
+from accel_train.base.name_globs import named_parameters
 from accel_train.commands.check.findings import Finding
 from accel_train.commands.check.overlap import judge_overlap
 from accel_train.commands.check.splitting import judge_micro_batch_size
 from accel_train.commands.check.trials import Subject
 from accel_train.context import Run
-from accel_train.data.batches import cloned, to_device
-from accel_train.errors import shortlist
-from accel_train.evaluation import inference
-from accel_train.growth import ModelChanges
-from accel_train.metrics import batches_of, measure
-from accel_train.model import build_model
-from accel_train.objective import Objective, weigh_terms
-from accel_train.optim import Optimizers
-from accel_train.patterns import named_parameters
-from accel_train.startup import open_run
+from accel_train.evaluation.evaluator import inference
+from accel_train.evaluation.measuring import batches_of, measure
+from accel_train.lifecycle.opening import open_run
+from accel_train.model.building import build_model
+from accel_train.model.growth import ModelChanges
+from accel_train.model.objective import Objective, weigh_terms
+from accel_train.optim.combined import Optimizers
 from accel_train.task import Progress
 
 REPEATS, LEAST_REPEATS = 30, 6

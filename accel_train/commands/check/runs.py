@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from accel_train import load_model
+from accel_train.base.errors import shortlist
+from accel_train.base.seeding import seed_generators
 from accel_train.commands.check.findings import Finding
 from accel_train.commands.check.trials import STEPS, Subject
-from accel_train.errors import shortlist
-from accel_train.lookup import copied_loop
+from accel_train.config.task_lookup import copied_loop
 from accel_train.loop import train
-from accel_train.objective import check_terms
+from accel_train.model.objective import check_terms
 from accel_train.reporting.history import read_records
-from accel_train.seeding import seed_generators
+from accel_train.storage.weights import model_tensors
 from accel_train.task import Progress, Task
-from accel_train.weights import model_tensors
 
 
 @dataclass

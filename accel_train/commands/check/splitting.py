@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel_train.backup import Backup
+from accel_train.base.batches import cloned, to_device
+from accel_train.base.errors import UserError, shortlist
+from accel_train.base.seeding import seed_generators
 from accel_train.commands.check.findings import Finding
 from accel_train.context import Run
-from accel_train.data.batches import cloned, to_device
 from accel_train.data.fetching import fetch, make_batch
-from accel_train.errors import UserError, shortlist
-from accel_train.objective import check_terms, take_counts
-from accel_train.seeding import seed_generators
+from accel_train.model.buffer_rollback import Backup
+from accel_train.model.objective import check_terms, take_counts
 from accel_train.task import Progress
 
 TOPIC = "micro-batch size"

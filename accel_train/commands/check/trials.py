@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from accel_train.base.errors import UserError
 from accel_train.commands.check.findings import Finding
-from accel_train.config import Config
-from accel_train.errors import UserError
-from accel_train.flags import parse_command
-from accel_train.phase_plan import plan_phases
-from accel_train.settings import ONE_OFF, overlay
-from accel_train.startup import DRY_RUN_PREFIX
+from accel_train.commands.flags import parse_command
+from accel_train.config.layers import ONE_OFF, overlay
+from accel_train.config.schema import Config
+from accel_train.lifecycle.opening import DRY_RUN_PREFIX
 from accel_train.task import Task
+from accel_train.workflows.phase_plan import plan_phases
 
 STEPS, BATCH_SIZE = 6, 16
 SECONDS_PER_TRIAL = 180.0

@@ -1,0 +1,122 @@
+"""One walk over nested batches, for collating, joining and moving them."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from accel_train.base.errors import UserError
+
+
+def _walk(trees: list[Any], at_leaf: Callable[[list[Any], str], Any], is_leaf: Callable[[Any], bool], path: str) -> Any:
+    """A tree shaped like each of `trees`, with `at_leaf` of their corresponding leaves."""
+    first = trees[0]
+    if isinstance(first, Tensor) or is_leaf(first):
+        return at_leaf(trees, path)
+    if isinstance(first, Mapping):
+        if any(tree.keys() != first.keys() for tree in trees):
+            raise _mismatch(path, "keys", [sorted(map(str, tree)) for tree in trees])
+        return {key: _walk([tree[key] for tree in trees], at_leaf, is_leaf, f"{path}[{key!r}]") for key in first}
+    if isinstance(first, tuple | list):
+        if any(len(tree) != len(first) for tree in trees):
+            raise _mismatch(path, "lengths", [len(tree) for tree in trees])
+        items = [_walk([tree[i] for tree in trees], at_leaf, is_leaf, f"{path}[{i}]") for i in range(len(first))]
+        if isinstance(first, list):
+            return items
+        return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
+    if dataclasses.is_dataclass(first):
+        result = copy.copy(first)  # not the constructor: a __post_init__ is written for one sample
+        for field in dataclasses.fields(first):
+            values = [getattr(tree, field.name) for tree in trees]
+            object.__setattr__(result, field.name, _walk(values, at_leaf, is_leaf, f"{path}.{field.name}"))
+        return result
+    return at_leaf(trees, path)
+
+
+def _mismatch(path: str, what: str, values: list[Any]) -> UserError:
+    other = next(value for value in values if value != values[0])
+    return UserError(
+        f"Samples cannot be put in one batch: {path} has the {what} {values[0]} and {other}. "
+        "Make them alike in the dataset, or pad them in the task's collate_samples."
+    )
+
+
+def _stack(values: list[Any], path: str) -> Any:
+    first = values[0]
+    if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
+        values = [torch.from_numpy(np.array(value)) for value in values]
+    if isinstance(values[0], Tensor):
+        if any(value.shape != values[0].shape for value in values):
+            raise _mismatch(path, "shapes", [tuple(value.shape) for value in values])
+        return torch.stack(values)
+    if isinstance(first, bool | int | float):
+        return torch.tensor(values)
+    return None if all(value is None for value in values) else list(values)
+
+
+def collate(samples: list[Any]) -> Any:
+    """Stack tensors, arrays and numbers; gather strings and other objects in lists."""
+    return _walk(samples, _stack, lambda value: False, "sample")
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    """What collation makes of strings: one item per sample."""
+    containers = Tensor | np.ndarray | Mapping | list | tuple
+    return isinstance(value, list) and not any(isinstance(v, containers) or dataclasses.is_dataclass(v) for v in value)
+
+
+def concatenate(batches: list[Any]) -> Any:
+    def join(values: list[Any], path: str) -> Any:
+        if isinstance(values[0], Tensor | np.ndarray) and values[0].ndim:
+            if any(value.shape[1:] != values[0].shape[1:] for value in values):
+                raise _mismatch(path, "shapes", [tuple(value.shape[1:]) for value in values])
+            return torch.cat([torch.as_tensor(value) for value in values])
+        return [item for value in values for item in value] if isinstance(values[0], list) else values[0]
+
+    return batches[0] if len(batches) == 1 else _walk(batches, join, _is_list_of_objects, "batch")
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    return _walk([tree], lambda values, path: function(values[0]), lambda value: False, "")
+
+
+def cloned(tree: Any) -> Any:
+    return map_leaves(lambda value: value.clone() if isinstance(value, Tensor) else value, tree)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """An object with a `to` of its own moves itself."""
+
+    def move(values: list[Any], path: str) -> Any:
+        value = values[0]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+            value = torch.from_numpy(np.array(value))
+        if isinstance(value, Tensor):
+            return value if value.device == device else value.to(device, non_blocking=device.type == "cuda")
+        return value.to(device) if callable(getattr(value, "to", None)) else value
+
+    return _walk([batch], move, lambda value: callable(getattr(value, "to", None)), "")
+
+
+def pinned(batch: Any) -> Any:
+    """torch's own pinning passes over dataclasses."""
+
+    def pin(values: list[Any], path: str) -> Any:
+        value = values[0]  # an expanded tensor cannot be copied into its own layout
+        return pin_memory(value.contiguous() if isinstance(value, Tensor) and 0 in value.stride() else value)
+
+    return _walk([batch], pin, lambda value: hasattr(value, "pin_memory") or hasattr(value, "to"), "")
+
+
+def first_samples(batch: Any, count: int, batch_size: int) -> Any:
+    def cut(values: list[Any], path: str) -> Any:
+        value = values[0]
+        is_per_sample = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
+        return value[:count] if is_per_sample and len(value) == batch_size else value
+
+    return _walk([batch], cut, _is_list_of_objects, "")

@@ -1,1 +1,0 @@
-"""Checkpoints: their folders, their contents, when they are written, and their mirror."""

@@ -1,0 +1,89 @@
+"""The training command: its flags in, and one message and an honest exit status out."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from accel_train.base.errors import Interrupted, UserError
+from accel_train.commands.flags import parse_command
+from accel_train.config.schema import Config
+from accel_train.lifecycle.finishing import unfinished
+from accel_train.runtime.collectives import leave_process_groups
+from accel_train.task import Task
+
+PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
+
+
+@contextmanager
+def command(
+    default_task: str | type[Task] = "radiance", arguments: Sequence[str] | None = None
+) -> Iterator[tuple[Task, Config]]:
+    """Gives the task and config of the command line, and ends the process if the body fails or is stopped."""
+    with errors_for_people():
+        try:
+            parsed = parse_command(sys.argv[1:] if arguments is None else arguments, default_task)
+        except BrokenPipeError:  # as in `--help | head`
+            os._exit(128 + signal.SIGPIPE)
+        yield parsed
+    leave_process_groups()
+    if unfinished:
+        sys.exit(3)
+
+
+@contextmanager
+def errors_for_people() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        _end(f"\nError: {error}\n", 1)
+    except Interrupted as interruption:
+        _end(f"\n{interruption}\n", 128 + interruption.signal_number)
+    except KeyboardInterrupt:
+        _end("\nStopped by Ctrl-C. Run the same command to go on.\n", 128 + signal.SIGINT)
+    except SystemExit as leaving:  # tyro has spoken, on the first process only
+        if leaving.code and not dist.is_initialized() and not _is_first():
+            time.sleep(5)
+        raise
+    except Exception as error:
+        if isinstance(error, RuntimeError) and "gloo" in str(error) and any(words in str(error) for words in PEER_GONE):
+            time.sleep(0.5)  # the process that ended may be about to say why
+            _end(
+                "\nError: another process of this run ended; it may have been killed. Run the same command to go on.\n",
+                1,
+            )
+        _end(traceback.format_exc(), 1)
+
+
+def _is_first() -> bool:
+    """Of the processes on this machine that fail, only one speaks: the first, since it has the cause."""
+    if not dist.is_initialized():
+        return os.environ.get("LOCAL_RANK", "0") == "0"
+    try:
+        return dist.distributed_c10d._get_default_store().add(f"failed/{os.environ.get('GROUP_RANK')}", 1) == 1
+    except RuntimeError:  # the store went with the launcher
+        return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def _end(message: str, status: int) -> NoReturn:
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    is_first = is_alone or _is_first()
+    if not is_first and not dist.is_initialized():
+        time.sleep(10)  # if the first process fails too, the launcher ends this one meanwhile
+        is_first = True
+    with suppress(OSError):
+        sys.stdout.flush()
+    if is_first:
+        with suppress(OSError):
+            print(message, file=sys.stderr, flush=True)
+    if is_alone:
+        sys.exit(status)
+    if not is_first:
+        time.sleep(1)  # the launcher ends all once one has ended: let the first finish speaking
+    os._exit(status)  # an orderly end would wait for processes that may never come

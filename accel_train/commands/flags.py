@@ -1,0 +1,188 @@
+"""From the command line to a task and its config."""
+
+import dataclasses
+import os
+import sys
+import typing
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any
+
+import tyro
+
+from accel_train.base.errors import UserError, no_match
+from accel_train.commands.dict_flags import pairs_registry
+from accel_train.config.conversion import field_values, flag_name, from_plain, public_fields
+from accel_train.config.layers import ONE_OFF, apply_layers, nest, overlay, read_config_file, without_hidden
+from accel_train.config.schema import Config
+from accel_train.config.task_lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
+from accel_train.storage import weight_sources
+from accel_train.task import Task
+from accel_train.workflows.eval_only import weights_to_evaluate
+
+
+def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> tuple[Task, Config]:
+    """Later layers win: the task's defaults, (for --eval-only) the stored run's, --config files, flags."""
+    arguments = list(arguments)
+    reference = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
+    given = _group_flags(arguments)
+    paths = [Path(path).expanduser() for path in given.pop("--config", [])]
+    layers = [(path, read_config_file(path)) for path in paths]
+    named = next(filter(None, [reference, *[layer.pop("recipe", None) for _, layer in reversed(layers)]]), None)
+    stored = {}
+    if "--eval-only" in given or any(layer.get("eval_only") for _, layer in layers):
+        places = {key: value for _, layer in layers for key, value in layer.items() if key in ("out", "init_from")}
+        places |= {key: given[flag_name(key)][0] for key in ("out", "init_from") if given.get(flag_name(key))}
+        places = {key: value for key, value in places.items() if value != "None"}
+        out = places.get("out") or Path("runs") / task_name(_task_class(named or default_task))
+        stored = _stored_settings(Path(out).expanduser(), places.get("init_from"))
+    # A stored run names its task too, but only a recipe is taken from there: loading a run never runs its code.
+    cls = _task_class(named or (stored.get("recipe") in RECIPES and stored["recipe"]) or default_task)
+    if is_same_task(stored.pop("recipe", None), cls):
+        layers.insert(0, (Path("the stored run"), stored))
+
+    task_values: dict[str, Any] = {}
+    for path, layer in layers:
+        if not isinstance(layer.get("task") or {}, dict):
+            raise UserError(f"In {path}: `task` takes the task's fields; name the task with `recipe`.")
+        try:
+            task_values |= field_values(cls, without_hidden(layer.pop("task", None) or {}), "task")
+            overlay(Config(), layer)
+        except UserError as error:
+            raise UserError(f"In {path}: {error}") from None
+    task, flags = _parse_flags(cls, task_values, [layer for _, layer in layers], given)
+    return task, apply_layers(Config(), task.default_settings(), *(layer for _, layer in layers), flags)
+
+
+def _group_flags(arguments: list[str]) -> dict[str, list[str]]:
+    """Each flag once, with the values of all its mentions."""
+    mentions: list[tuple[str, list[str]]] = []
+    for argument in arguments:
+        if argument.startswith("--") or argument == "-h":
+            flag, equals, value = argument.partition("=")
+            mentions.append((flag.replace("_", "-"), [value] if equals else []))
+        elif mentions:
+            mentions[-1][1].append(argument)
+        else:
+            raise UserError(f"Cannot read {argument!r}: name one task first, and then only flags. See --help.")
+    grouped: dict[str, list[str]] = {}
+    adding_up = {flag for flag, kind in _flag_types(Config).items() if typing.get_origin(kind) in (dict, tuple)}
+    for flag, values in mentions:
+        if flag == "--config" and not values:
+            raise UserError("--config needs the path of a YAML file.")
+        earlier = grouped.pop(flag, [])
+        grouped[flag] = earlier + values if flag in adding_up or flag == "--config" else values
+    return grouped
+
+
+def _flag_types(cls: Any, prefix: str = "--") -> dict[str, Any]:
+    types: dict[str, Any] = {}
+    for name, kind in public_fields(cls).items():
+        flag = prefix + name.replace("_", "-")
+        types |= _flag_types(kind, f"{flag}.") if dataclasses.is_dataclass(kind) else {flag: kind}
+    return types
+
+
+def _task_class(reference: Any) -> type[Task]:
+    return check_task_class(reference) if isinstance(reference, type) else find_task(str(reference))
+
+
+def _stored_settings(out: Path, init_from: str | None) -> dict[str, Any]:
+    """--eval-only builds the model as it was trained, without its flags being typed again."""
+    source = weights_to_evaluate(out, Path(init_from) if init_from else None)
+    settings = read_config_file(out / "config.yaml") if source == out else dict(weight_sources.read_info(source).config)
+    dropped = {*ONE_OFF, "format_version", "out", "init_from", "init_strict"}
+    dropped |= {"distributed", "track", "checkpoint", "workers"}  # they were for that machine
+    return {key: value for key, value in settings.items() if key not in dropped}
+
+
+def _parse_flags(
+    cls: type[Task], task_values: dict[str, Any], layers: list[dict[str, Any]], given: dict[str, list[str]]
+) -> tuple[Task, dict[str, Any]]:
+    types = _flag_types(Config) | _flag_types(cls, "--task.")
+    draft = _draft(cls, task_values)
+    defaults = Config()
+    if wants_help := bool(given.keys() & {"-h", "--help"}):
+        is_whole = not any(value is tyro.MISSING for value in vars(draft).values())
+        defaults = reduce(overlay, [draft.default_settings() if is_whole else {}, *layers], defaults)
+    else:
+        _refuse_unknown(given, types)
+    command = dataclasses.make_dataclass(
+        "Command", [("task", cls), ("config", Annotated[Config, tyro.conf.arg(name="")])], frozen=True
+    )
+    parsed: Any = tyro.cli(
+        command,
+        args=["--help"] if wants_help else [word for flag, values in given.items() for word in _words(flag, values)],
+        default=command(draft, defaults),
+        prog=f"{Path(sys.argv[0]).name} [RECIPE | file.py:Class]",
+        description=_description(cls),
+        console_outputs=os.environ.get("LOCAL_RANK", "0") == "0",
+        registry=pairs_registry(),
+    )
+    flags: dict[str, Any] = {}
+    for flag in given:
+        path = (flag if flag in types else _positive(flag))[2:].replace("-", "_")
+        if not path.startswith("task."):
+            flags[path] = reduce(getattr, path.split("."), parsed.config)
+    # Pairs come back untyped, like the values of a config file.
+    pairs = {
+        name: getattr(parsed.task, name) for name, kind in public_fields(cls).items() if typing.get_origin(kind) is dict
+    }
+    return overlay(parsed.task, pairs, "task") if pairs else parsed.task, nest(flags)
+
+
+def _words(flag: str, values: list[str]) -> list[str]:
+    return [f"{flag}={values[0]}"] if len(values) == 1 and values[0].startswith("-") else [flag, *values]
+
+
+def _positive(flag: str) -> str:
+    """`--eval.no-at-start` as `--eval.at-start`."""
+    group, dot, name = flag[2:].rpartition(".")
+    return f"--{group}{dot}{name.removeprefix('no-')}"
+
+
+def _refuse_unknown(given: Mapping[str, list[str]], types: Mapping[str, Any]) -> None:
+    for flag, values in given.items():
+        is_switch = types.get(flag, types.get(_positive(flag))) is bool
+        # The fields of an optional dataclass have flags too, which only tyro knows.
+        is_nested = any(flag.startswith(f"{known}.") for known in types if known.startswith("--task."))
+        if flag not in types and not is_switch and not is_nested:
+            same_ending = [known for known in types if known.endswith(f".{flag[2:]}")]
+            raise UserError(f"{no_match('The flag', flag, same_ending or types, list_known=False)} See --help.")
+        if _is_one_word(types.get(flag)):  # tyro would answer with a page
+            if len(values) != 1:
+                raise UserError(f"{flag} takes one value, but got {' '.join(values) or 'none'}.")
+            from_plain(types[flag], values[0], flag[2:])
+        if is_switch and values:
+            group, dot, name = _positive(flag)[2:].rpartition(".")
+            raise UserError(f"{flag} takes no value. Write --{group}{dot}{name} or --{group}{dot}no-{name}.")
+
+
+def _is_one_word(kind: Any) -> bool:
+    if typing.get_origin(kind) is typing.Literal:
+        return all(isinstance(choice, str) for choice in typing.get_args(kind))
+    if typing.get_origin(kind) in (typing.Union, UnionType):
+        return all(map(_is_one_word, typing.get_args(kind)))
+    return kind in (int, float, str, Path, NoneType)
+
+
+def _draft(cls: type[Task], values: Mapping[str, Any]) -> Any:
+    """The task with its defaults, made without its constructor since required fields may still be missing."""
+    draft = object.__new__(cls)
+    for field in dataclasses.fields(cls):  # type: ignore[arg-type]
+        default = field.default if field.default is not dataclasses.MISSING else tyro.MISSING
+        default = field.default_factory() if field.default_factory is not dataclasses.MISSING else default
+        if field.init or default is not tyro.MISSING:
+            object.__setattr__(draft, field.name, values.get(field.name, default))
+    return draft
+
+
+def _description(cls: type[Task]) -> str:
+    recipes = "\n".join(f"  {name:10} {about}" for name, (_, about) in RECIPES.items())
+    return (
+        f"Recipes:\n{recipes}\n  Or a task of your own, as path/to/file.py:Class.\n\n"
+        f"The flags and defaults below are those of {task_name(cls)}. --config FILE reads the same settings from "
+        "YAML, and flags win over it."
+    )

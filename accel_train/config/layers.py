@@ -1,0 +1,126 @@
+"""Settings in layers: the toolkit's defaults, the task's, a config file, flags. And the config file itself."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from accel_train.base.atomic_files import check_format
+from accel_train.base.errors import UserError
+from accel_train.config.conversion import SettingsLoader, field_values, from_plain, public_fields, to_plain
+from accel_train.config.schema import Config
+from accel_train.config.task_lookup import task_reference
+from accel_train.config.validation import validate
+from accel_train.task import Task
+
+CONFIG_FORMAT = 1
+MAX_CONFIG_BYTES = 2**20
+LENGTHS = ("steps", "epochs", "minutes")
+CADENCES = ("every", "every_epochs", "every_minutes")
+# These ask for something once. A stored config that kept them would set its own run aside when taken back.
+ONE_OFF = {"resume": None, "accept_changes": False, "fresh": False, "eval_only": False, "dry_run": False}
+HIDDEN = "<hidden>"
+SECRET_NAME = re.compile(r"password|secret|(api|access)[_-]?key|(^|[.-]|(hf|hub|auth|access|api)[_-])token$", re.I)
+SECRET_IN_URL = re.compile(r"(?<=://)[^/\s@]+:[^\s@]+(?=@)")
+
+
+def configure(task: Task, **settings: Any) -> Config:
+    """The config of a run of `task`: its defaults, under `settings` with the keys of a config file."""
+    return apply_layers(Config(), task.default_settings(), settings)
+
+
+def apply_layers(config: Config, *layers: Mapping[str, Any]) -> Config:
+    for layer in layers:
+        config = overlay(config, layer)
+    validate(config)
+    return config
+
+
+def overlay(base: Any, layer: Mapping[str, Any], path: str = "") -> Any:
+    """A copy of the dataclass with the layer's values. Groups and dicts are merged; all else is replaced."""
+    layer, changes = nest(layer), {}
+    fields = public_fields(base)
+    for name, value in layer.items():
+        old = getattr(base, name, None)
+        if name in fields and dataclasses.is_dataclass(old) and isinstance(value, Mapping | None):
+            changes[name] = overlay(old, value or {}, f"{path}.{name}".lstrip("."))
+            continue
+        if name == "phases" and isinstance(value, list):
+            value = _phases_by_name(value)
+        new = field_values(base, {name: value}, path)[name]
+        is_merged = isinstance(old, dict) and new and name != "phases" and not path.startswith("task")
+        changes[name] = old | new if is_merged else new
+    # Of settings that say the same thing in different units, the upper layer's replaces all below it.
+    if not path.startswith("task"):
+        for group in (LENGTHS, CADENCES):
+            if any(changes.get(name) is not None for name in group) or (group is LENGTHS and changes.get("phases")):
+                changes = {name: None for name in group if name in fields} | changes
+    return dataclasses.replace(base, **changes)
+
+
+def nest(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """`{"optim.weight-decay": 1}` as `{"optim": {"weight_decay": 1}}`, one level at a time."""
+    nested: dict[str, Any] = {}
+    for key, value in layer.items():
+        name, dot, rest = str(key).replace("-", "_").partition(".")
+        value = {rest: value} if dot else value
+        is_group = isinstance(value, Mapping) and isinstance(nested.get(name), Mapping)
+        nested[name] = {**nested[name], **value} if is_group else value
+    return nested
+
+
+def _phases_by_name(phases: list[Any]) -> dict[str, Any]:
+    names = [phase.get("name") if isinstance(phase, Mapping) else None for phase in phases]
+    if None in names or len(set(map(str, names))) < len(names):
+        raise UserError("Each entry in the list of phases needs a `name` of its own.")
+    return {str(phase["name"]): {k: v for k, v in phase.items() if k != "name"} for phase in phases}
+
+
+def build_task(cls: type[Task], values: Mapping[str, Any]) -> Task:
+    return from_plain(cls, without_hidden(values), "task")
+
+
+def without_hidden(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if not (isinstance(value, str) and HIDDEN in value)}
+
+
+def hide_secrets(value: Any, name: str = "") -> Any:
+    if isinstance(value, dict):
+        return {key: hide_secrets(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [hide_secrets(item, name) for item in value]
+    if isinstance(value, str):
+        return HIDDEN if SECRET_NAME.search(name) else SECRET_IN_URL.sub(HIDDEN, value)
+    return value
+
+
+def describe(task: Task, config: Config) -> dict[str, Any]:
+    """Every setting as plain values, without credentials: what `config.yaml` holds."""
+    head = {"format_version": CONFIG_FORMAT, "recipe": task_reference(type(task)), "task": to_plain(task)}
+    return hide_secrets(head | to_plain(config) | ONE_OFF)
+
+
+def to_yaml(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise UserError(f"{path} is over 1 MiB, the limit for a config file. Is it the right file?")
+        settings = yaml.load(path.read_bytes(), SettingsLoader)  # from bytes, so that YAML sees a byte-order mark
+    except OSError as error:
+        raise UserError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
+        raise UserError(f"{path} is not valid YAML (UTF-8, indented with spaces): {cause}") from None
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold keys with values, like `steps: 1000`.")
+    settings = nest(settings)
+    check_format(path, settings.pop("format_version", CONFIG_FORMAT), CONFIG_FORMAT)
+    return settings

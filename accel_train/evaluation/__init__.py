@@ -1,0 +1,1 @@
+"""Validation, testing, visualisation and the best model."""

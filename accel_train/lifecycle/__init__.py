@@ -1,0 +1,1 @@
+"""A launch's start, its decisions between steps, and its end."""

@@ -1,0 +1,1 @@
+"""The task's model: building, wrapping, averaging, saving and exporting it."""

@@ -1,0 +1,113 @@
+"""Build the task's model, start it from stored weights, and freeze parts of it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from accel_train.base.errors import UserError, shortlist
+from accel_train.base.name_globs import named_parameters, plain_name, select
+from accel_train.base.seeding import derive_key, seed_generators
+from accel_train.config.task_lookup import is_same_task
+from accel_train.context import Run
+from accel_train.model.activation_checkpointing import recompute_activations
+from accel_train.model.objective import Objective
+from accel_train.model.snapshots import restore_model
+from accel_train.optim.param_groups import sort_into_groups
+from accel_train.runtime import fsdp
+from accel_train.storage import weight_sources
+from accel_train.storage.weights import model_tensors
+from accel_train.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def call_build_model(task: Task, data_info: Mapping[str, Any]) -> nn.Module:
+    object.__setattr__(task, "data_info", data_info)  # the task may be a frozen dataclass
+    model = task.build_model()
+    if not isinstance(model, nn.Module):
+        raise UserError(f"build_model must return a torch.nn.Module, not {type(model).__name__}.")
+    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
+
+
+def build_model(run: Run) -> nn.Module:
+    """On the device, in training mode, with the weights of the checkpoint or of --init-from."""
+    task, config, checkpoint, device = run.task, run.config, run.checkpoint, run.accelerator.device
+    seed_generators(config.seed, device)  # the plain seed: the weights are those of torch.manual_seed(seed)
+    model = call_build_model(task, _data_info(run))
+    model_tensors(model)  # which refuses what could not be saved
+    run.built_shapes = {plain_name(name): list(tensor.shape) for name, tensor in model.state_dict().items()}
+    if config.init_from and (checkpoint is None or checkpoint.left_out):
+        weight_sources.init_from(model, config.init_from, config.init_strict)
+    if config.distributed.sync_batch_norm and run.peers.count > 1:
+        if device.type == "cpu":
+            raise UserError("--distributed.sync-batch-norm needs GPUs: torch has none for CPU processes. Leave it out.")
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            module.sparse = False  # torch takes no norm of a sparse gradient
+    if not model.training:
+        model.train()
+    _freeze(run, model)
+    _check_later_phases(run, model)
+    recompute_activations(model, config.recompute)
+    run.built_trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
+    if checkpoint:
+        restore_model(run, model, checkpoint)
+
+    if fsdp.wants_sharding(config, run.accelerator) or any(map(fsdp.is_sharded, model.parameters())):
+        fsdp.refuse_what_cannot_be_sharded(config, run.accelerator, model)
+        run.sharded_root = Objective(run, model)
+        fsdp.shard(run.sharded_root, config, run.accelerator)  # which moves each block to the device in turn
+    else:
+        model.to(device)
+    seed_generators(derive_key(config.seed, "helpers"), device)
+    helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
+    object.__setattr__(task, "helper_models", helpers)
+    return model
+
+
+def _data_info(run: Run) -> Mapping[str, Any]:
+    """Stored weights keep the bounds or vocabulary that they were trained with."""
+    if run.checkpoint:
+        return run.checkpoint.info.data_info
+    if run.config.init_from and run.config.init_strict:
+        info = weight_sources.read_info(run.config.init_from)
+        if is_same_task(info.config.get("recipe"), type(run.task)):
+            if other := [key for key, value in run.data.info.items() if info.data_info.get(key) != value]:
+                log.warning(
+                    f"The data gives another {shortlist(other)} than {run.config.init_from} was trained with. "
+                    "The model keeps the stored one; --no-init-strict builds it for this data instead."
+                )
+            return info.data_info
+    return run.data.info
+
+
+def _freeze(run: Run, model: nn.Module) -> None:
+    parameters = named_parameters(model, with_aliases=True)
+    chosen = set(select("--freeze", run.config.freeze, _names(model)))
+    frozen = {parameters[name].requires_grad_(False) for name in chosen if name in parameters}
+    run.frozen = {name for name, parameter in named_parameters(model).items() if parameter in frozen}
+    for name, module in model.named_modules():
+        own = list(module.parameters(recurse=False))
+        is_frozen = f"{plain_name(name)}.running_mean" in chosen or (own and frozen.issuperset(own))
+        if is_frozen and getattr(module, "track_running_stats", False):
+            module.eval()
+    if not run.config.eval_only and len(frozen) == len(set(parameters.values())):
+        cause = "--freeze names every parameter" if frozen else "The model has no parameters"
+        raise UserError(f"{cause}, so there is nothing to train.")
+
+
+def _check_later_phases(run: Run, model: nn.Module) -> None:
+    for name, config in run.config._phase.later.items() if run.config._phase else ():
+        try:
+            select("--freeze", config.freeze, _names(model))
+            select("--optim.clip-modules", config.optim.clip_modules, _names(model))
+            sort_into_groups(model, config.optim, frozen=set())
+        except UserError as error:
+            raise UserError(f"In the phase {name!r}: {error}") from None
+
+
+def _names(model: nn.Module) -> list[str]:
+    return [*named_parameters(model, with_aliases=True), *(plain_name(name) for name, _ in model.named_buffers())]

@@ -1,0 +1,81 @@
+"""How the processes of a run talk on the host."""
+
+import gc
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState
+
+from accel_train.base.errors import UserError
+from accel_train.config.schema import Config
+
+Result = TypeVar("Result")
+
+
+@cache
+def _host_group(timeout_minutes: float) -> Any:
+    return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
+
+
+def leave_process_groups() -> None:
+    """Gloo's threads must let go of their last tensors while Python still runs, or the process aborts as it exits."""
+    if dist.is_initialized():
+        time.sleep(0.2)  # which also lets a slower peer read the last message before its connection closes
+        _host_group.cache_clear()
+        dist.destroy_process_group()
+        gc.collect()
+
+
+class Peers:
+    """Collectives on the host, which never wait for a device. Every process must make the same calls in order."""
+
+    def __init__(self, config: Config) -> None:
+        state = PartialState()
+        self.rank, self.count = state.process_index, state.num_processes
+        self.is_main = self.rank == 0
+        self._is_local_main = state.is_local_main_process
+        self._group = _host_group(config.distributed.timeout_minutes) if self.count > 1 else None
+
+    def gather(self, value: Result) -> list[Result]:
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def largest(self, values: list[float]) -> list[float]:
+        if self.count == 1:
+            return values
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
+        return tensor.tolist()
+
+    def wait(self) -> None:
+        self.largest([0.0])
+
+    def on_main(self, function: Callable[[], Result]) -> Result:
+        """Call it on the main process, and give every process its result or its `UserError`."""
+        if self.count == 1:
+            return function()
+        outcome: Any = None
+        try:
+            outcome = function() if self.is_main else None
+        except UserError as error:
+            outcome = error
+        outcome = self.gather(outcome)[0]
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
+
+    def local_main_first(self, function: Callable[[], Result]) -> Result:
+        if not self._is_local_main:
+            self.wait()
+        result = function()
+        if self._is_local_main:
+            self.wait()
+        return result

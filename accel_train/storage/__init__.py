@@ -1,0 +1,1 @@
+"""Files on disk: the run folder, checkpoints and weights. Nothing here knows a `Run`."""

@@ -1,0 +1,206 @@
+"""Checkpoint folders: written beside their final name, checksummed, renamed, verified and thinned out."""
+
+import json
+import logging
+import pickle
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import load
+
+from accel_train.base.atomic_files import check_format, partial_path, sha256, sync, unused_path
+from accel_train.base.errors import UserError
+from accel_train.config.schema import CheckpointConfig
+from accel_train.runtime.fsdp import Shards
+from accel_train.storage.weights import WeightsInfo, read_weights
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_FORMAT = 1
+CHECKSUMS = "checksums.sha256"
+MANIFEST = "state.json"
+NAME = re.compile(r"step-(\d{8,})")
+SHARD_MARK = "__shard__"
+
+
+def checkpoint_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(name: str) -> int:
+    return int(name.removeprefix("step-"))
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [path for path in folder.glob("step-*") if NAME.fullmatch(path.name)]
+    return sorted(found, key=lambda path: step_of(path.name))
+
+
+@contextmanager
+def refusing_code(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except pickle.UnpicklingError:
+        raise UserError(f"{path} holds pickled objects, and loading them could run code. No run writes such.") from None
+
+
+def load_safely(path: Path) -> Any:
+    with refusing_code(path):
+        return load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @property
+    def info(self) -> WeightsInfo:
+        return WeightsInfo(**self.manifest["weights"])
+
+    @property
+    def left_out(self) -> Mapping[str, str]:
+        """The checksum of each tensor that is not stored."""
+        return self.manifest["left_out"]
+
+    def sharded(self, part: str) -> Any:
+        """`model`, `ema` or `optimizer` of a sharded checkpoint; None for a whole one."""
+        count = self.manifest["shards"]
+        return _merge([load_safely(self.path / shard_name(i, count))[part] for i in range(count)]) if count else None
+
+    def weights(self, part: str = "model") -> dict[str, Any]:
+        file = self.path / f"{part}.safetensors"
+        return self.sharded(part) or (read_weights(file)[0] if file.exists() else {})
+
+    def averaged_weights(self) -> dict[str, Any]:
+        return self.weights() | self.weights("ema")
+
+
+def shard_name(rank: int, count: int) -> str:
+    return f"shard-{rank:05d}-of-{count:05d}.pt"
+
+
+def _merge(trees: list[Any]) -> Any:
+    if not isinstance(trees[0], dict):
+        return trees[0]
+    if SHARD_MARK in trees[0]:
+        return Shards([tree[SHARD_MARK] for tree in trees])
+    return {key: _merge([tree[key] for tree in trees]) for key in trees[0]}
+
+
+def write_pickle(value: Any, path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(value, file)
+        except RuntimeError as error:  # torch hides a full disk behind "unexpected pos"
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def commit(path: Path, manifest: dict[str, Any]) -> None:
+    """Turn the files in the partial folder of `path` into a checkpoint."""
+    partial = partial_path(path)
+    files = sorted([*(file.name for file in partial.iterdir()), MANIFEST])
+    manifest = {"format_version": CHECKPOINT_FORMAT, **manifest, "files": files}
+    (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    (partial / CHECKSUMS).write_text("".join(f"{sha256(partial / name)}  {name}\n" for name in files))
+    for file in (*partial.iterdir(), partial):
+        sync(file)
+    partial.rename(path)
+    sync(path.parent)
+
+
+def parse_checksums(text: bytes) -> dict[str, str]:
+    """Empty unless every byte is in its place."""
+    lines = [re.fullmatch(rb"([0-9a-f]{64})  (\w[\w.-]*)\n", line) for line in text.splitlines(keepends=True)]
+    return {line[2].decode(): line[1].decode() for line in lines if line} if all(lines) else {}
+
+
+def find_damage(path: Path) -> str | None:
+    if not (path / CHECKSUMS).is_file():
+        return f"{CHECKSUMS} is missing"
+    checksums = parse_checksums((path / CHECKSUMS).read_bytes())
+    for name, checksum in checksums.items():
+        if not (path / name).is_file():
+            return f"{name} is missing"
+        if sha256(path / name) != checksum:
+            return f"{name} is cut short or altered"
+    if MANIFEST not in checksums or read_manifest(path)["files"] != sorted(checksums):
+        return f"{CHECKSUMS} is cut short or altered"
+    return None
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    manifest = json.loads((path / MANIFEST).read_bytes())
+    check_format(path, manifest.get("format_version"), CHECKPOINT_FORMAT)
+    return manifest
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    if not (path / MANIFEST).exists() and not (path / CHECKSUMS).exists():
+        known = [found.name for found in list_checkpoints(path.parent) + list_checkpoints(path / "checkpoints")]
+        raise UserError(
+            f"{path} is not a checkpoint. Name a folder like checkpoints/{' or '.join(known or ['step-00000040'])}."
+        )
+    if damage := find_damage(path):
+        raise UserError(f"The checkpoint {path} is damaged: {damage}. Name another one.")
+    return Checkpoint(path, read_manifest(path))
+
+
+def set_damaged_aside(path: Path, damage: str) -> None:
+    kept = path.rename(unused_path(path.with_name(f"damaged-{path.name}")))
+    log.warning(f"The checkpoint {path} is damaged: {damage}. It is set aside as {kept.name}.")
+
+
+def newest_whole(folder: Path) -> Checkpoint | None:
+    """Newer, damaged ones are set aside. If all are damaged they stay, so that each launch meets the same error."""
+    damaged: dict[Path, str] = {}
+    for path in reversed(list_checkpoints(folder)):
+        if damage := find_damage(path):
+            damaged[path] = damage
+            continue
+        for other, cause in damaged.items():
+            set_damaged_aside(other, cause)
+        return Checkpoint(path, read_manifest(path))
+    if damaged:
+        causes = "".join(f"\n  {path.name}: {cause}" for path, cause in damaged.items())
+        raise UserError(
+            f"Every checkpoint in {folder} is damaged:{causes}\n"
+            "Restore one from a backup, or add --fresh to set this run aside and start over."
+        )
+    return None
+
+
+def steps_to_keep(
+    steps: list[int], best_of: Mapping[int, int | None], config: CheckpointConfig, first_step: int
+) -> set[int]:
+    """The newest, the lasting, and the best as each of the newest saw it, since a resume may fall back on any."""
+    newest = sorted(steps)[-config.keep :]
+    lasting = [step for step in steps if config.keep_every and (step - first_step) % config.keep_every == 0]
+    return {*newest, *lasting, *(best for step in newest if (best := best_of.get(step)) is not None)}
+
+
+def thin_out(folder: Path, config: CheckpointConfig, first_step: int) -> None:
+    paths = {step_of(path.name): path for path in list_checkpoints(folder)}
+    best_of = {step: _best_step(paths[step]) for step in list(paths)[-config.keep :]}
+    for step in paths.keys() - steps_to_keep(list(paths), best_of, config, first_step):
+        # Renamed first: a kill in mid-deletion must not leave what looks like a damaged checkpoint.
+        shutil.rmtree(paths[step].rename(partial_path(paths[step])), ignore_errors=True)
+
+
+def _best_step(path: Path) -> int | None:
+    try:
+        return read_manifest(path)["state"]["best_step"]
+    except (OSError, ValueError, KeyError, UserError):
+        return None  # damaged: it has no say, and a resume will name it
+
+
+def remove_partials(folder: Path) -> None:
+    for path in folder.glob(".*.partial"):
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,138 @@
+"""Weights as safetensors files, under the names of the user's own module."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from accel_train.base.atomic_files import check_format, replacing
+from accel_train.base.errors import UserError, shortlist
+from accel_train.base.name_globs import plain_name
+from accel_train.runtime.fsdp import is_sharded, placed_like
+
+WEIGHTS_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class WeightsInfo:
+    """The metadata of a weights file: each field is one entry, as JSON. A foreign file has the defaults."""
+
+    config: dict[str, Any] = field(default_factory=dict)
+    data_info: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+    progress: dict[str, Any] = field(default_factory=dict)
+    resized: dict[str, list[int] | None] = field(default_factory=dict)
+    """The tensors that training gave another shape, with the shape that `build_model` gave them, if any."""
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The `state_dict`, with a tied tensor once, under its first name."""
+    return {names[0]: tensor for names, tensor in _tied_groups(model)}
+
+
+def _tied_groups(model: nn.Module) -> list[tuple[list[str], Tensor]]:
+    groups: dict[Any, tuple[list[str], Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor) or tensor.is_sparse:
+            raise UserError(
+                f"{name} in the model's state_dict is not a dense tensor, so safetensors cannot hold it. "
+                "Make it a buffer, or move it to the task's state_dict."
+            )
+        if nn.parameter.is_lazy(tensor):
+            raise UserError(f"{name} has no shape yet. Call the lazy model once in build_model.")
+        has_memory = not is_sharded(tensor) and tensor.numel() > 0
+        memory = (tensor.data_ptr(), tensor.shape, tensor.stride()) if has_memory else id(tensor)
+        groups.setdefault(memory, ([], tensor))[0].append(plain_name(name))
+    return list(groups.values())
+
+
+def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
+    metadata = {"format": "pt", "format_version": str(WEIGHTS_FORMAT)}
+    metadata |= {key: json.dumps(value) for key, value in asdict(info).items()} if info else {}
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), str(error).split(": ")[-1], str(path)) from error
+        raise
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+
+
+def save_weights(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
+    with replacing(path) as partial:
+        write_tensors(tensors, partial, info)
+
+
+def read_weights(path: Path, *, with_tensors: bool = True) -> tuple[dict[str, Tensor], WeightsInfo]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            tensors = {name: file.get_tensor(name) for name in (file.keys() if with_tensors else [])}
+        if "resized" not in metadata:
+            return tensors, WeightsInfo()
+        check_format(path, metadata.get("format_version"), WEIGHTS_FORMAT)
+        return tensors, WeightsInfo(**{key: json.loads(metadata[key]) for key in asdict(WeightsInfo())})
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
+        raise UserError(f"{path} is not a whole safetensors file ({error}). Copy or download it again.") from None
+
+
+@dataclass(frozen=True)
+class Misfit:
+    missing: list[str]
+    unexpected: list[str]
+    misshaped: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(self.missing or self.unexpected or self.misshaped)
+
+    def describe(self, limit: int = 12) -> str:
+        kinds = {"missing": self.missing, "unexpected": self.unexpected, "mis-shaped": self.misshaped}
+        return "\n".join(f"  {kind}: {shortlist(names, limit)}" for kind, names in kinds.items() if names)
+
+
+def _match_buffers(model: nn.Module, stored: Mapping[str, Any], resizable: Collection[str]) -> None:
+    """Training may have made a buffer, or given two that began as one tensor a value each."""
+    modules = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+    groups = _tied_groups(model)
+    known = {name for names, _ in groups for name in names}
+    made = [name for name in resizable if name in stored and name not in known]
+    parted = [name for names, _ in groups for name in [name for name in names if name in stored][1:]]
+    device = groups[0][1].device if groups else None
+    for name in made + parted:
+        owner, _, leaf = name.rpartition(".")
+        if owner in modules and leaf not in modules[owner]._parameters:
+            modules[owner].register_buffer(leaf, stored[name].to(device, copy=True))
+
+
+@torch.no_grad()
+def load_tensors(model: nn.Module, stored: Mapping[str, Any], resizable: Collection[str] = ()) -> Misfit:
+    """Load what fits, and say what did not. The `resizable` tensors take their shape from the file."""
+    _match_buffers(model, stored, resizable)
+    misfit, known = Misfit([], [], []), set()
+    fitting: dict[str, Tensor] = {}
+    for names, target in _tied_groups(model):
+        known.update(names)
+        name = next((name for name in names if name in stored), None)
+        if name is None:
+            misfit.missing.append(names[0])
+            continue
+        shape = stored[name].shape
+        if shape != target.shape and name in resizable and not is_sharded(target):
+            target.data = target.new_empty(shape)  # the same object, so that ties hold
+        if shape == target.shape:
+            fitting |= dict.fromkeys(names, placed_like(stored[name], target))
+        else:
+            misfit.misshaped.append(f"{name} (file {tuple(shape)}, model {tuple(target.shape)})")
+    misfit.unexpected.extend(name for name in stored if name not in known)
+    # Through load_state_dict, so that the module's own load hooks run.
+    state = model.state_dict()
+    state.update({name: fitting[plain_name(name)] for name in state if plain_name(name) in fitting})
+    model.load_state_dict(state)
+    return misfit

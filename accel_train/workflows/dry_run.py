@@ -1,0 +1,67 @@
+"""--dry-run: one step, an evaluation, the pictures, a save and a reload, in a folder that is then removed."""
+
+import copy
+import dataclasses
+import logging
+import shutil
+import socket
+import tempfile
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from accel_train.config.conversion import flatten
+from accel_train.config.layers import LENGTHS, nest, overlay
+from accel_train.config.schema import Config
+from accel_train.lifecycle.finishing import unfinished
+from accel_train.lifecycle.opening import DRY_RUN_PREFIX, launch
+from accel_train.model.exporting import load_model
+from accel_train.storage.run_folder import is_finished
+from accel_train.task import Task
+from accel_train.training.step_result import Step
+from accel_train.workflows.phase_plan import plan_phases
+from accel_train.workflows.phases import Loop
+
+log = logging.getLogger(__name__)
+
+
+def _shortened(config: Config) -> dict[str, Any]:
+    return {
+        "steps": 1,
+        "eval": {"samples": min(config.eval.batch_size or config.batch_size, config.eval.samples or 2**62)},
+        "media": {"samples": min(config.media.samples, 1)},
+        "log": {"gradients_every": config.log.gradients_every and 1},
+        "checkpoint": {"never": False, "remote": None},
+        "track": {"to": ()},
+    }
+
+
+def dry_run(task: Task, config: Config, run: Loop) -> Generator[Step, None, None]:
+    planned = plan_phases(task, config) if config.phases else []
+    with launch(task, config) as launched:
+        peers = launched.peers
+        # Several machines share no temporary folder, but they do share the one above --out.
+        is_one_machine = len(set(peers.gather(socket.gethostname()))) == 1
+        parent = None if is_one_machine else next(path for path in launched.folder.resolve().parents if path.exists())
+        folder = Path(peers.on_main(lambda: tempfile.mkdtemp(prefix=DRY_RUN_PREFIX, dir=parent)))
+        try:
+            phases = {}
+            for phase in planned:
+                own = {key: value for key, value in nest(config.phases[phase.name]).items() if key not in LENGTHS}
+                phases[phase.name] = own | flatten(_shortened(phase.config))
+            short = overlay(overlay(config, _shortened(config)), {"phases": phases})
+            short = dataclasses.replace(short, out=folder, resume=None, fresh=False)
+            # Each launch stops after its step, so the next one must load the checkpoint to finish.
+            for _ in range(len(planned) + 2):
+                if not peers.on_main(lambda: is_finished(folder)):
+                    for step in run(own_task := copy.copy(task), short):  # as unused as in a new process
+                        step.request_stop()
+                        yield step
+            if not planned:  # each later phase has loaded the export of the one before it
+                load_model(folder, own_task)
+            peers.wait()
+        finally:
+            unfinished.discard(folder)
+            if peers.is_main:
+                shutil.rmtree(folder, ignore_errors=True)
+        log.info("Dry run passed: a step, evaluation, drawing, saving and reloading all work. Nothing was kept.")
