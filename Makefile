@@ -5,13 +5,16 @@ CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet
 
-.PHONY: train test test-gpu lint format docs bench
+.PHONY: train test test-libraries test-gpu lint format docs bench
 
 train: .venv/.core
 	$(BIN)/accelerate launch --quiet train.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries $(ARGS)
+
+test-libraries: .venv/.libraries
+	$(BIN)/pytest -n 2 --dist worksteal tests/libraries $(ARGS)
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest -m gpu -rs $(ARGS)
@@ -31,6 +34,7 @@ bench: .venv/.bench
 
 docs: .venv/.dev
 	$(BIN)/python docs/make_flags.py > docs/flags.md
+	$(BIN)/python docs/make_reference.py > docs/reference.md
 
 # PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources
 # if they have it, else from PyTorch's index. A current pip installs the rest in half the time.
@@ -46,6 +50,10 @@ docs: .venv/.dev
 
 .venv/.dev: .venv/.torch pyproject.toml
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv/.libraries: .venv/.torch pyproject.toml
+	$(PIP) --editable ".[libraries]"
 	touch $@
 
 .venv/.bench: .venv/.torch pyproject.toml

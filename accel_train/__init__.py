@@ -6,12 +6,14 @@ from accel_train.base import launcher as launcher  # first: see its docstring
 from accel_train.base.errors import Interrupted, UserError, import_extra
 from accel_train.commands.entry import command
 from accel_train.config.layers import configure
+from accel_train.config.mailbox import Validation
 from accel_train.config.schema import Config
 from accel_train.media import Figure, Image, Media, Mesh, Text, Video
 from accel_train.model.exporting import load_model
 from accel_train.task import Data, Progress, Task
 from accel_train.training.step_result import Step
 from accel_train.workflows.dispatch import run
+from accel_train.workflows.sweeps import fit, validations
 
 __all__ = [
     "Config",
@@ -26,10 +28,13 @@ __all__ = [
     "Task",
     "Text",
     "UserError",
+    "Validation",
     "Video",
     "command",
     "configure",
+    "fit",
     "import_extra",
     "load_model",
     "run",
+    "validations",
 ]

@@ -11,24 +11,32 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Image:
+    """A picture, or a grid of pictures."""
+
     pixels: Tensor
     """(H, W), (C, H, W) with 1, 3 or 4 channels, or (N, C, H, W) for a grid."""
 
 
 @dataclass(frozen=True)
 class Video:
+    """A clip, or a grid of clips."""
+
     frames: Tensor
     """(T, C, H, W), or (N, T, C, H, W) for a grid."""
 
 
 @dataclass(frozen=True)
 class Figure:
+    """A plot."""
+
     figure: Any
     """A matplotlib figure."""
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """A triangle mesh or a point cloud."""
+
     vertices: Tensor
     """(V, 3)"""
     faces: Tensor | None = None
@@ -37,7 +45,7 @@ class Mesh:
     """(V, 3)"""
 
     def save(self, path: str | Path) -> None:
-        """As binary PLY. Vertices that are float64 stay so."""
+        """Write it as binary PLY. Vertices that are float64 stay so."""
         Path(path).write_bytes(self._encode())
 
     def _encode(self) -> bytes:
@@ -60,10 +68,13 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Text:
+    """A piece of text, such as a generated sample."""
+
     text: str
 
 
 Media = Image | Video | Figure | Mesh | Text
+"""Any of the things that `visualize` may return."""
 
 
 def on_host(values: Any) -> Tensor:

@@ -1,7 +1,9 @@
 """The contract between the user's code and the loop."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -15,7 +17,7 @@ from accel_train.media import Media
 
 @dataclass(frozen=True)
 class Data:
-    """Each split is a dataset or `{name: dataset}`. Named training sets are mixed, see `--data.weights`."""
+    """The data of a task. Each split is a dataset or `{name: dataset}`; named training sets are mixed."""
 
     train: Any
     val: Any = None
@@ -24,6 +26,8 @@ class Data:
     """One weight per training sample, for class balance; `{name: weights}` for named training sets."""
     info: Mapping[str, Any] = field(default_factory=dict)
     """What the model takes from the data (bounds, a vocabulary), as JSON values: see `Task.data_info`."""
+    batch_sampler: Any = None
+    """An iterable of lists of indices into `train`. Each list is one micro-batch; see `--micro-batches`."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,10 @@ class Progress:
 
 
 class Task:
-    """Subclass this as a dataclass: its fields become `--task.*` flags. The first three methods are required."""
+    """Your data, model and losses. Subclass it as a dataclass, whose fields become `--task.*` flags.
+
+    `build_data`, `build_model` and `losses` are required; `embed` and `batch_losses` may stand in for `losses`.
+    """
 
     data_info: Mapping[str, Any] = MappingProxyType({})
     """`Data.info`, set before `build_model`. It is stored with the weights, so a model is rebuilt without its data."""
@@ -47,42 +54,53 @@ class Task:
     """What `build_helpers` gave: frozen, in evaluation mode and on the device."""
 
     def build_data(self) -> Data:
-        """Runs first, and on each machine's first process before the others."""
+        """Return the datasets. Runs first, and on each machine's first process before the others."""
         raise NotImplementedError
 
     def build_model(self) -> nn.Module:
-        """Any module. Seeded alike on every process."""
+        """Return any module. It is seeded alike on every process."""
         raise NotImplementedError
 
     def losses(self, model: Any, batch: Any, progress: Progress) -> Mapping[str, Tensor]:
-        """`{term: its mean over this micro-batch}`. The objective is their weighted sum."""
+        """Return `{term: its mean over this micro-batch}`. The objective is their weighted sum."""
         raise NotImplementedError
 
     def counts(self, batch: Any) -> Mapping[str, Any]:
-        """`{term: how many things its mean runs over}`, from the batch on the host. Default: the samples."""
+        """Return `{term: how many things its mean runs over}`, from the batch on the host. Default: the samples."""
         return {}
 
+    def embed(self, model: Any, batch: Any, progress: Progress) -> Mapping[str, Tensor]:
+        """Return `{name: one row per sample}`, for `batch_losses`."""
+        raise NotImplementedError
+
+    def batch_losses(self, model: Any, embeddings: Mapping[str, Tensor], progress: Progress) -> Mapping[str, Tensor]:
+        """Return `{term: scalar}` from what `embed` gave for the whole global batch, in its order."""
+        raise NotImplementedError
+
     def metrics(self, model: Any, batch: Any) -> Mapping[str, Any]:
-        """`{name: one value per sample}`. Default: evaluation reports the loss terms, by their counts."""
+        """Return `{name: one value per sample}`. Default: evaluation reports the loss terms, by their counts."""
         raise NotImplementedError
 
     def summarize(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Figures from the `metrics` of a whole set, in the set's order. Default: their means."""
+        """Return `{name: number}` from the `metrics` of a whole set, in the set's order. Default: their means."""
         return {name: value.double().mean() for name, value in values.items() if isinstance(value, Tensor)}
 
     def model_metrics(self, model: Any) -> Mapping[str, Any]:
-        """Figures of the model as a whole, like its mesh's distance from a true one. Once per validation."""
+        """Return metrics of the model as a whole, like its mesh's distance from a true one. Once per validation."""
         return {}
 
     def visualize(self, model: Any, batch: Any) -> Mapping[str, Media]:
-        """`{name: Image, Video, Figure, Mesh or Text}` for a few samples."""
+        """Return `{name: Image, Video, Figure, Mesh or Text}` for a few samples."""
         return {}
 
     def before_step(self, model: Any, progress: Progress) -> None:
         """Grow, prune or anneal the model. Whatever changes must live in its `state_dict`."""
 
+    def after_step(self, model: Any, progress: Progress) -> None:
+        """Update a momentum teacher, or clamp weights: after each applied step, before the EMA, without gradients."""
+
     def default_settings(self) -> Mapping[str, Any]:
-        """This task's defaults, with the keys of a config file: `{"steps": 5000, "optim": {"lr": 1e-2}}`."""
+        """Return this task's defaults, with the keys of a config file: `{"steps": 5000, "optim": {"lr": 1e-2}}`."""
         return {}
 
     def collate_samples(self, samples: list[Any]) -> Any:
@@ -94,28 +112,63 @@ class Task:
         return batch
 
     def build_helpers(self) -> Mapping[str, nn.Module]:
-        """Frozen models (a teacher, a VAE) for `self.helper_models`. They are never saved."""
+        """Return frozen models (a teacher, a VAE) for `self.helper_models`. They are never saved."""
         return {}
 
     def build_optimizer(self, model: Any) -> torch.optim.Optimizer | Sequence[torch.optim.Optimizer]:
-        """Optimizers of your own, over disjoint parameters. Default: as the `--optim.*` flags say."""
+        """Return optimizers of your own, over disjoint parameters. Default: as the `--optim.*` flags say."""
         raise NotImplementedError
 
+    def build_scheduler(self, optimizer: Any, total_steps: Any) -> Any:
+        """Return any torch scheduler for this optimizer, or None to leave it to `--optim.schedule`.
+
+        It is called for each optimizer, stepped once per step (a plateau one per validation, on `--eval.best`), and
+        saved. `total_steps` is None for a length in minutes.
+        """
+        return None
+
     def predict_outputs(self, model: Any, batch: Any) -> Mapping[str, Any]:
-        """`{name: one tensor per sample}`, which `--eval-only --eval.save-outputs` writes."""
+        """Return `{name: one tensor per sample}`, which `--eval-only --eval.save-outputs` writes."""
         raise NotImplementedError
 
     def export_files(self, model: Any, folder: Path) -> Mapping[str, Media] | None:
-        """At the end, on one process: write files that then move into the run folder, and return media to show."""
+        """Write files that then move into the run folder, and return media to show. At the end, on one process."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """State outside the model that training changes: tensors, numbers and strings, in lists and dicts."""
+        """Return state outside the model that training changes: tensors, numbers and strings, in lists and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` gave."""
 
 
+YOUNGER_METHODS = ("after_step", "build_scheduler", "embed", "batch_losses")
+"""Tasks were written before these existed, and may have a field or a helper of their own under such a name."""
+
+
 def defines(task: Task, method: str) -> bool:
-    return getattr(type(task), method) is not getattr(Task, method)
+    """Whether the task has its own version of this method of the contract."""
+    return class_defines(type(task), method)  # type: ignore[arg-type]
+
+
+@cache
+def class_defines(cls: type[Task], method: str) -> bool:
+    if getattr(cls, method) is getattr(Task, method):
+        return False
+    if method in ("embed", "batch_losses"):
+        return _has_contracts_form(cls, "embed") and _has_contracts_form(cls, "batch_losses")
+    return method not in YOUNGER_METHODS or _has_contracts_form(cls, method)
+
+
+def _has_contracts_form(cls: type[Task], method: str) -> bool:
+    own, contract = getattr(cls, method), getattr(Task, method)
+    if own is contract or method in getattr(cls, "__dataclass_fields__", ()) or not callable(own):
+        return False
+    arguments = list(inspect.signature(contract).parameters)
+    takes_self = inspect.isfunction(inspect.getattr_static(cls, method))
+    try:
+        inspect.signature(own).bind(*(arguments if takes_self else arguments[1:]))
+    except TypeError:
+        return False
+    return True

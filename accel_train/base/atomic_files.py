@@ -59,9 +59,9 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def strict_json(figures: dict[str, Any]) -> dict[str, Any]:
+def strict_json(metrics: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity: they become null."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in figures.items()}
+    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}
 
 
 def sha256(path: Path) -> str:

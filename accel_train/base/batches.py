@@ -2,13 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from accel_train.base.errors import UserError
 
@@ -21,14 +20,13 @@ def _walk(trees: list[Any], at_leaf: Callable[[list[Any], str], Any], is_leaf: C
     if isinstance(first, Mapping):
         if any(tree.keys() != first.keys() for tree in trees):
             raise _mismatch(path, "keys", [sorted(map(str, tree)) for tree in trees])
-        return {key: _walk([tree[key] for tree in trees], at_leaf, is_leaf, f"{path}[{key!r}]") for key in first}
+        members = {key: _walk([tree[key] for tree in trees], at_leaf, is_leaf, f"{path}[{key!r}]") for key in first}
+        return members if type(first) is dict else _mapping_like(first, members)
     if isinstance(first, tuple | list):
         if any(len(tree) != len(first) for tree in trees):
             raise _mismatch(path, "lengths", [len(tree) for tree in trees])
         items = [_walk([tree[i] for tree in trees], at_leaf, is_leaf, f"{path}[{i}]") for i in range(len(first))]
-        if isinstance(first, list):
-            return items
-        return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
+        return _sequence_like(first, items)
     if dataclasses.is_dataclass(first):
         result = copy.copy(first)  # not the constructor: a __post_init__ is written for one sample
         for field in dataclasses.fields(first):
@@ -36,6 +34,42 @@ def _walk(trees: list[Any], at_leaf: Callable[[list[Any], str], Any], is_leaf: C
             object.__setattr__(result, field.name, _walk(values, at_leaf, is_leaf, f"{path}.{field.name}"))
         return result
     return at_leaf(trees, path)
+
+
+def _mapping_like(first: Mapping[Any, Any], members: dict[Any, Any]) -> Any:
+    """A mapping of the same class, as torch's collation makes: a tokenizer's output keeps its attribute access."""
+    try:
+        if not isinstance(first, MutableMapping):
+            return type(first)(members)  # type: ignore[call-arg]
+        # A shallow copy would share the dict that a mapping class keeps its items in, and write into the sample.
+        result = copy.copy(first)
+        for name, attribute in list(getattr(result, "__dict__", {}).items()):
+            if isinstance(attribute, dict) and not isinstance(first, dict):
+                vars(result)[name] = copy.copy(attribute)
+        if getattr(first, "__dict__", None) is first:  # the usual way to give a dict attribute access
+            result.__dict__ = result  # type: ignore[assignment]
+        for key, value in members.items():
+            result[key] = value
+        return result
+    except KeyError:  # its __getattr__ looks up items, and so fails the lookups that copying makes
+        return type(first)(members)  # type: ignore[call-arg]
+    except TypeError:  # it cannot be rebuilt
+        return members
+
+
+def _sequence_like(first: Any, items: list[Any]) -> Any:
+    if hasattr(first, "_fields"):
+        return type(first)(*items)
+    if type(first) is list:
+        return items
+    if isinstance(first, list):
+        result = copy.copy(first)
+        result[:] = items
+        return result
+    try:
+        return type(first)(items)
+    except TypeError:
+        return tuple(items)
 
 
 def _mismatch(path: str, what: str, values: list[Any]) -> UserError:
@@ -86,11 +120,29 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def cloned(tree: Any) -> Any:
-    return map_leaves(lambda value: value.clone() if isinstance(value, Tensor) else value, tree)
+    """A copy that the task may write into."""
+
+    def clone(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.clone()
+        return copy.deepcopy(value) if callable(getattr(value, "to", None)) else value
+
+    return map_leaves(clone, tree)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+
+    def keep(value: Any) -> Any:
+        leaves.append(value)
+        return value
+
+    map_leaves(keep, tree)
+    return leaves
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """An object with a `to` of its own moves itself."""
+    """Move a nested batch to the device. An object with a `to` of its own moves itself."""
 
     def move(values: list[Any], path: str) -> Any:
         value = values[0]
@@ -104,13 +156,22 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def pinned(batch: Any) -> Any:
-    """torch's own pinning passes over dataclasses."""
+    """The batch in pinned memory, from which a copy to a GPU does not block. torch's own passes over dataclasses."""
 
     def pin(values: list[Any], path: str) -> Any:
-        value = values[0]  # an expanded tensor cannot be copied into its own layout
-        return pin_memory(value.contiguous() if isinstance(value, Tensor) and 0 in value.stride() else value)
+        value = values[0]
+        if not isinstance(value, Tensor):
+            return value.pin_memory() if hasattr(value, "pin_memory") else value
+        if value.layout != torch.strided or not value.is_cpu:
+            return value
+        return (value.contiguous() if 0 in value.stride() else value).pin_memory()  # an expanded one has no own memory
 
-    return _walk([batch], pin, lambda value: hasattr(value, "pin_memory") or hasattr(value, "to"), "")
+    return _walk(
+        [batch],
+        pin,
+        lambda value: hasattr(value, "pin_memory") or (not isinstance(value, Mapping) and hasattr(value, "to")),
+        "",
+    )
 
 
 def first_samples(batch: Any, count: int, batch_size: int) -> Any:

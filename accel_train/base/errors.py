@@ -12,10 +12,10 @@ class UserError(Exception):
 
 
 class Interrupted(BaseException):
-    """A signal ended the run. Like `KeyboardInterrupt`, it passes through `except Exception`."""
+    """Raised when a signal has ended the run. Like `KeyboardInterrupt`, it passes through `except Exception`."""
 
     def __init__(self, signal_number: int, message: str = "") -> None:
-        super().__init__(message or f"Stopped by {signal.Signals(signal_number).name}. Run the same command to go on.")
+        super().__init__(message or f"Stopped by {signal.Signals(signal_number).name}. Run the same command to resume.")
         self.signal_number = signal_number
 
 

@@ -13,6 +13,12 @@ def derive_key(*parts: int | str | None) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
+def generator_states() -> tuple[object, ...]:
+    """Comparable states of the host's generators, to see whether some code draws from them."""
+    numpy_state = np.random.get_state()
+    return random.getstate(), repr(numpy_state[2:]), bytes(numpy_state[1]), bytes(torch.get_rng_state().tolist())  # type: ignore[index]
+
+
 def seed_generators(key: int, device: torch.device | None = None) -> None:
     """Seed Python, NumPy, torch's CPU generator and that of `device`."""
     random.seed(key)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import accel_train
 from accel_train.base.errors import UserError, no_match
-from accel_train.commands.entry import errors_for_people
+from accel_train.commands.entry import command_for, errors_for_people
 from accel_train.config.task_lookup import copied_loop
 
 TOOLS = {
@@ -28,6 +28,6 @@ def main() -> None:
     if len(arguments) > 1 and arguments[0].isidentifier() and not arguments[1].startswith("-"):
         with errors_for_people():
             raise UserError(f"{no_match('The command', arguments[0], TOOLS)} To train, name just the task.")
-    with accel_train.command("task.py" if Path("task.py").is_file() else "radiance") as (task, config):
+    with command_for("task.py" if Path("task.py").is_file() else "radiance", None, copied_loop) as (task, config):
         for _ in accel_train.run(task, config, loop=copied_loop(type(task))):
             pass

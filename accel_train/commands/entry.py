@@ -1,5 +1,6 @@
 """The training command: its flags in, and one message and an honest exit status out."""
 
+import dataclasses
 import os
 import signal
 import sys
@@ -12,28 +13,44 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from accel_train.base.errors import Interrupted, UserError
-from accel_train.commands.flags import parse_command
+from accel_train.base.torch_private import default_store
+from accel_train.commands.flags import LoopOf, parse_command
+from accel_train.config.mailbox import Mailbox
 from accel_train.config.schema import Config
-from accel_train.lifecycle.finishing import unfinished
 from accel_train.runtime.collectives import leave_process_groups
 from accel_train.task import Task
+from accel_train.workflows.phases import Loop
 
 PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 @contextmanager
 def command(
-    default_task: str | type[Task] = "radiance", arguments: Sequence[str] | None = None
+    default_task: str | type[Task] = "radiance", arguments: Sequence[str] | None = None, loop: Loop | None = None
 ) -> Iterator[tuple[Task, Config]]:
-    """Gives the task and config of the command line, and ends the process if the body fails or is stopped."""
+    """Give the task and config of the command line, and end the process if the body fails or its run is stopped.
+
+    Give your copy of the loop as `loop` if it has flags of its own.
+    """
+    with command_for(default_task, arguments, lambda _: loop) as parsed:
+        yield parsed
+
+
+@contextmanager
+def command_for(
+    default_task: str | type[Task], arguments: Sequence[str] | None, loop_of: LoopOf
+) -> Iterator[tuple[Task, Config]]:
+    mailbox = Mailbox()
     with errors_for_people():
         try:
-            parsed = parse_command(sys.argv[1:] if arguments is None else arguments, default_task)
+            task, config = parse_command(sys.argv[1:] if arguments is None else arguments, default_task, loop_of)
         except BrokenPipeError:  # as in `--help | head`
             os._exit(128 + signal.SIGPIPE)
-        yield parsed
+        yield task, dataclasses.replace(config, _mailbox=mailbox)
+        if mailbox.unheard_error:
+            raise mailbox.unheard_error
     leave_process_groups()
-    if unfinished:
+    if mailbox.stopped:
         sys.exit(3)
 
 
@@ -46,7 +63,7 @@ def errors_for_people() -> Iterator[None]:
     except Interrupted as interruption:
         _end(f"\n{interruption}\n", 128 + interruption.signal_number)
     except KeyboardInterrupt:
-        _end("\nStopped by Ctrl-C. Run the same command to go on.\n", 128 + signal.SIGINT)
+        _end("\nStopped by Ctrl-C. Run the same command to resume.\n", 128 + signal.SIGINT)
     except SystemExit as leaving:  # tyro has spoken, on the first process only
         if leaving.code and not dist.is_initialized() and not _is_first():
             time.sleep(5)
@@ -55,7 +72,7 @@ def errors_for_people() -> Iterator[None]:
         if isinstance(error, RuntimeError) and "gloo" in str(error) and any(words in str(error) for words in PEER_GONE):
             time.sleep(0.5)  # the process that ended may be about to say why
             _end(
-                "\nError: another process of this run ended; it may have been killed. Run the same command to go on.\n",
+                "\nError: another process of this run ended, or was killed. Run the same command to resume.\n",
                 1,
             )
         _end(traceback.format_exc(), 1)
@@ -66,7 +83,7 @@ def _is_first() -> bool:
     if not dist.is_initialized():
         return os.environ.get("LOCAL_RANK", "0") == "0"
     try:
-        return dist.distributed_c10d._get_default_store().add(f"failed/{os.environ.get('GROUP_RANK')}", 1) == 1
+        return default_store().add(f"failed/{os.environ.get('GROUP_RANK')}", 1) == 1
     except RuntimeError:  # the store went with the launcher
         return os.environ.get("LOCAL_RANK", "0") == "0"
 

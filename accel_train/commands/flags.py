@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from types import NoneType, UnionType
@@ -15,19 +15,25 @@ import tyro
 from accel_train.base.errors import UserError, no_match
 from accel_train.commands.dict_flags import pairs_registry
 from accel_train.config.conversion import field_values, flag_name, from_plain, public_fields
-from accel_train.config.layers import ONE_OFF, apply_layers, nest, overlay, read_config_file, without_hidden
+from accel_train.config.layers import apply_layers, config_class, nest, overlay, read_config_file, without_hidden
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
-from accel_train.storage import weight_sources
+from accel_train.config.traits import OF_LAUNCH, ONE_OFF, with_trait
+from accel_train.storage import layout, weight_sources
 from accel_train.task import Task
 from accel_train.workflows.eval_only import weights_to_evaluate
 
+LoopOf = Callable[[type[Task]], Any]
+"""From the task's class to the copy of the loop that will train it, or None."""
 
-def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> tuple[Task, Config]:
+
+def parse_command(
+    arguments: Sequence[str], default_task: str | type[Task], loop_of: LoopOf = lambda _: None
+) -> tuple[Task, Config]:
     """Later layers win: the task's defaults, (for --eval-only) the stored run's, --config files, flags."""
     arguments = list(arguments)
     reference = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
-    given = _group_flags(arguments)
+    given = _group_flags(arguments, Config())
     paths = [Path(path).expanduser() for path in given.pop("--config", [])]
     layers = [(path, read_config_file(path)) for path in paths]
     named = next(filter(None, [reference, *[layer.pop("recipe", None) for _, layer in reversed(layers)]]), None)
@@ -40,8 +46,12 @@ def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> t
         stored = _stored_settings(Path(out).expanduser(), places.get("init_from"))
     # A stored run names its task too, but only a recipe is taken from there: loading a run never runs its code.
     cls = _task_class(named or (stored.get("recipe") in RECIPES and stored["recipe"]) or default_task)
+    base = config_class(loop_of(cls))()
+    given = {flag: values for flag, values in _group_flags(arguments, base).items() if flag != "--config"}
     if is_same_task(stored.pop("recipe", None), cls):
-        layers.insert(0, (Path("the stored run"), stored))
+        # Flags of the loop that trained it may be unknown here, and evaluation needs none of them.
+        known = {name: value for name, value in stored.items() if name == "task" or name in public_fields(base)}
+        layers.insert(0, (Path("the stored run"), known))
 
     task_values: dict[str, Any] = {}
     for path, layer in layers:
@@ -49,14 +59,14 @@ def parse_command(arguments: Sequence[str], default_task: str | type[Task]) -> t
             raise UserError(f"In {path}: `task` takes the task's fields; name the task with `recipe`.")
         try:
             task_values |= field_values(cls, without_hidden(layer.pop("task", None) or {}), "task")
-            overlay(Config(), layer)
+            overlay(base, layer)
         except UserError as error:
             raise UserError(f"In {path}: {error}") from None
-    task, flags = _parse_flags(cls, task_values, [layer for _, layer in layers], given)
-    return task, apply_layers(Config(), task.default_settings(), *(layer for _, layer in layers), flags)
+    task, flags = _parse_flags(cls, base, task_values, [layer for _, layer in layers], given)
+    return task, apply_layers(base, task.default_settings(), *(layer for _, layer in layers), flags)
 
 
-def _group_flags(arguments: list[str]) -> dict[str, list[str]]:
+def _group_flags(arguments: list[str], base: Config) -> dict[str, list[str]]:
     """Each flag once, with the values of all its mentions."""
     mentions: list[tuple[str, list[str]]] = []
     for argument in arguments:
@@ -68,7 +78,7 @@ def _group_flags(arguments: list[str]) -> dict[str, list[str]]:
         else:
             raise UserError(f"Cannot read {argument!r}: name one task first, and then only flags. See --help.")
     grouped: dict[str, list[str]] = {}
-    adding_up = {flag for flag, kind in _flag_types(Config).items() if typing.get_origin(kind) in (dict, tuple)}
+    adding_up = {flag for flag, kind in _flag_types(base).items() if typing.get_origin(kind) in (dict, tuple)}
     for flag, values in mentions:
         if flag == "--config" and not values:
             raise UserError("--config needs the path of a YAML file.")
@@ -92,25 +102,28 @@ def _task_class(reference: Any) -> type[Task]:
 def _stored_settings(out: Path, init_from: str | None) -> dict[str, Any]:
     """--eval-only builds the model as it was trained, without its flags being typed again."""
     source = weights_to_evaluate(out, Path(init_from) if init_from else None)
-    settings = read_config_file(out / "config.yaml") if source == out else dict(weight_sources.read_info(source).config)
-    dropped = {*ONE_OFF, "format_version", "out", "init_from", "init_strict"}
-    dropped |= {"distributed", "track", "checkpoint", "workers"}  # they were for that machine
+    settings = read_config_file(out / layout.CONFIG) if source == out else dict(weight_sources.read_info(source).config)
+    dropped = {"format_version", *with_trait(Config, ONE_OFF, OF_LAUNCH)}
     return {key: value for key, value in settings.items() if key not in dropped}
 
 
 def _parse_flags(
-    cls: type[Task], task_values: dict[str, Any], layers: list[dict[str, Any]], given: dict[str, list[str]]
+    cls: type[Task],
+    base: Config,
+    task_values: dict[str, Any],
+    layers: list[dict[str, Any]],
+    given: dict[str, list[str]],
 ) -> tuple[Task, dict[str, Any]]:
-    types = _flag_types(Config) | _flag_types(cls, "--task.")
+    types = _flag_types(base) | _flag_types(cls, "--task.")
     draft = _draft(cls, task_values)
-    defaults = Config()
+    defaults = base
     if wants_help := bool(given.keys() & {"-h", "--help"}):
         is_whole = not any(value is tyro.MISSING for value in vars(draft).values())
         defaults = reduce(overlay, [draft.default_settings() if is_whole else {}, *layers], defaults)
     else:
         _refuse_unknown(given, types)
     command = dataclasses.make_dataclass(
-        "Command", [("task", cls), ("config", Annotated[Config, tyro.conf.arg(name="")])], frozen=True
+        "Command", [("task", cls), ("config", Annotated[type(base), tyro.conf.arg(name="")])], frozen=True
     )
     parsed: Any = tyro.cli(
         command,

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 
 from accel_train.base.errors import UserError
+from accel_train.config.durations import StepsIn
 from accel_train.config.schema import DEFAULT_STEPS, Config
 
 
 @dataclass(frozen=True)
 class BatchSplit:
+    """A step's batch as processes × micro-batches × samples."""
+
     batch_size: int
     micro_batch_size: int
     processes: int
@@ -18,6 +20,11 @@ class BatchSplit:
     def accumulation(self) -> int:
         """Micro-batches per process and step."""
         return self.batch_size // (self.micro_batch_size * self.processes)
+
+    @property
+    def micro_batches(self) -> int:
+        """Per step, over all processes."""
+        return self.batch_size // self.micro_batch_size
 
     def micro_batches_of(self, rank: int) -> range:
         """Which micro-batches of the global batch a process takes."""
@@ -55,29 +62,40 @@ def split_batch(
     )
 
 
-def samples_in(epochs: float, epoch_length: int | None, flag: str) -> Fraction:
-    if epoch_length is None:
-        raise UserError(f"{flag} needs the length of the data, and this stream has no __len__. Count in steps.")
-    return Fraction(str(epochs)) * epoch_length  # 0.1 epochs of 320 samples are 32, not 32.000000000000004
+def split_micro_batches(config: Config, processes: int, earlier: int | None) -> BatchSplit:
+    """The split for a batch sampler. Its lists have their own sizes, so --batch-size stands in for theirs."""
+    count = config.micro_batches or earlier or processes
+    if count % processes:
+        below = count // processes * processes
+        fix = " or ".join(str(number) for number in (below, below + processes) if number)
+        raise UserError(
+            f"The step cannot be split: {count} micro-batches = {processes} processes × ?. "
+            f"Use --micro-batches {fix}, or a number of processes that divides {count}."
+        )
+    return BatchSplit(count * config.batch_size, config.batch_size, processes)
 
 
-def total_steps(config: Config, epoch_length: int | None) -> int | None:
+def micro_batch_size_of(config: Config) -> int | None:
+    """Without a batch sampler, --micro-batches is another way to give --micro-batch-size."""
+    if config.micro_batches is None:
+        return config.micro_batch_size
+    size, rest = divmod(config.batch_size, config.micro_batches)
+    if rest or config.micro_batch_size not in (None, size):
+        raise UserError(
+            f"The batch cannot be split: --batch-size {config.batch_size} = --micro-batches {config.micro_batches} × "
+            f"{config.micro_batch_size or '?'}. Give sizes that divide it, and only one of the two micro-batch flags."
+        )
+    return size
+
+
+def total_steps(config: Config, steps_in: StepsIn) -> int | None:
     """None for a run that is measured in minutes."""
     if config.minutes is not None:
         return None
     if config.epochs is not None:
-        return math.ceil(samples_in(config.epochs, epoch_length, "--epochs") / config.batch_size)
+        return math.ceil(steps_in(config.epochs, "--epochs"))
     return config.steps or DEFAULT_STEPS
 
 
-def steps_between(
-    group: str, every: int | None, every_epochs: float | None, batch_size: int, epoch_length: int | None
-) -> Fraction | int | None:
-    if every_epochs is None:
-        return every
-    return samples_in(every_epochs, epoch_length, f"--{group}.every-epochs") / batch_size
-
-
-def is_due(step: int, interval: Fraction | int | None) -> bool:
-    """Whether the step that brought the count to `step` completed another interval."""
-    return interval is not None and step // interval > (step - 1) // interval
+def is_due(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0

@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from accel_train.base.errors import UserError, no_match
-from accel_train.config.schema import Schedule
+from accel_train.config.schema import Duration, Schedule
 
 
 class SettingsLoader(yaml.SafeLoader):
@@ -122,7 +122,8 @@ def _from_union(options: tuple[Any, ...], value: Any, path: str) -> Any:
     if type(None) in options and value in (None, "None"):
         return None
     errors = []
-    for option in sorted(options, key=lambda option: option is not type(value)):
+    is_duration = options[:3] == typing.get_args(Duration)  # where a quoted number is still a number
+    for option in options if is_duration else sorted(options, key=lambda option: option is not type(value)):
         try:
             return from_plain(option, value, path)
         except UserError as error:

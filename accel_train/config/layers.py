@@ -1,8 +1,9 @@
 """Settings in layers: the toolkit's defaults, the task's, a config file, flags. And the config file itself."""
 
 import dataclasses
+import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,45 @@ from accel_train.base.errors import UserError
 from accel_train.config.conversion import SettingsLoader, field_values, from_plain, public_fields, to_plain
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import task_reference
+from accel_train.config.traits import INTERVAL, LENGTH, ONE_OFF, with_trait
 from accel_train.config.validation import validate
 from accel_train.task import Task
 
 CONFIG_FORMAT = 1
 MAX_CONFIG_BYTES = 2**20
-LENGTHS = ("steps", "epochs", "minutes")
-CADENCES = ("every", "every_epochs", "every_minutes")
-# These ask for something once. A stored config that kept them would set its own run aside when taken back.
-ONE_OFF = {"resume": None, "accept_changes": False, "fresh": False, "eval_only": False, "dry_run": False}
+LENGTHS = with_trait(Config, LENGTH)
+NOTHING_ONE_OFF = {name: getattr(Config, name) for name in with_trait(Config, ONE_OFF)}
 HIDDEN = "<hidden>"
 SECRET_NAME = re.compile(r"password|secret|(api|access)[_-]?key|(^|[.-]|(hf|hub|auth|access|api)[_-])token$", re.I)
 SECRET_IN_URL = re.compile(r"(?<=://)[^/\s@]+:[^\s@]+(?=@)")
 
 
-def configure(task: Task, **settings: Any) -> Config:
-    """The config of a run of `task`: its defaults, under `settings` with the keys of a config file."""
-    return apply_layers(Config(), task.default_settings(), settings)
+def configure(task: Task, loop: Callable[..., Any] | None = None, **settings: Any) -> Config:
+    """Return the config of a run of `task`: its defaults, under `settings` with the keys of a config file.
+
+    Give your copy of the loop as `loop` if it has flags of its own.
+    """
+    return apply_layers(config_class(loop)(), task.default_settings(), settings)
+
+
+def config_class(loop: Callable[..., Any] | None) -> type[Config]:
+    """`Config`, or the subclass of it that the loop's second parameter is annotated with."""
+    parameters = list(inspect.signature(loop).parameters.values()) if loop else []
+    cls = parameters[1].annotation if len(parameters) > 1 else None
+    if isinstance(cls, str):  # under `from __future__ import annotations`
+        cls = getattr(inspect.unwrap(loop), "__globals__", {}).get(cls)  # type: ignore[arg-type]
+    if not (isinstance(cls, type) and issubclass(cls, Config)):
+        return Config
+    if "__dataclass_fields__" not in vars(cls):
+        raise UserError(
+            f"{cls.__name__} is not a dataclass, so its fields cannot be flags. Put @dataclass(frozen=True) above it."
+        )
+    return cls
+
+
+def tasks_defaults(task: Task, config: Config) -> Config:
+    """The config that the task would have without any flag."""
+    return overlay(type(config)(), task.default_settings())
 
 
 def apply_layers(config: Config, *layers: Mapping[str, Any]) -> Config:
@@ -55,9 +78,12 @@ def overlay(base: Any, layer: Mapping[str, Any], path: str = "") -> Any:
         changes[name] = old | new if is_merged else new
     # Of settings that say the same thing in different units, the upper layer's replaces all below it.
     if not path.startswith("task"):
-        for group in (LENGTHS, CADENCES):
-            if any(changes.get(name) is not None for name in group) or (group is LENGTHS and changes.get("phases")):
-                changes = {name: None for name in group if name in fields} | changes
+        lengths, intervals = ([name for name in with_trait(base, t) if name in fields] for t in (LENGTH, INTERVAL))
+        if changes.get("phases") or any(changes.get(name) is not None for name in lengths):
+            changes = dict.fromkeys(lengths) | changes
+        # `every: None` means never, also where a lower layer counts in epochs.
+        if intervals and ("every" in changes or any(changes.get(name) is not None for name in intervals)):
+            changes = dict.fromkeys(intervals) | changes
     return dataclasses.replace(base, **changes)
 
 
@@ -100,7 +126,7 @@ def hide_secrets(value: Any, name: str = "") -> Any:
 def describe(task: Task, config: Config) -> dict[str, Any]:
     """Every setting as plain values, without credentials: what `config.yaml` holds."""
     head = {"format_version": CONFIG_FORMAT, "recipe": task_reference(type(task)), "task": to_plain(task)}
-    return hide_secrets(head | to_plain(config) | ONE_OFF)
+    return hide_secrets(head | to_plain(config) | NOTHING_ONE_OFF)
 
 
 def to_yaml(settings: Mapping[str, Any]) -> str:

@@ -8,13 +8,14 @@ import importlib.util
 import inspect
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from accel_train.base.errors import UserError, no_match
-from accel_train.task import Task
+from accel_train.task import YOUNGER_METHODS, Task, class_defines
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +27,7 @@ RECIPES = {
     "motion": ("Motion", "full-body motion from six body-worn sensors, by diffusion"),
     "text": ("LanguageModel", "a small GPT, or a Hugging Face model, on a text file"),
 }
+IMPORTS_PARTS = re.compile(rb"accel_train\.parts|from accel_train import (\([^)]*|.*)\bparts\b")
 
 
 def find_task(reference: str) -> type[Task]:
@@ -77,10 +79,13 @@ def check_task_class(cls: type[Task]) -> type[Task]:
     if "__dataclass_fields__" not in vars(cls) and (annotations or not dataclasses.is_dataclass(cls)):
         raise UserError(f"{cls.__name__} is not a dataclass, so its fields cannot be flags. Put @dataclass above it.")
     for method in ("build_data", "build_model", "losses"):
-        if getattr(cls, method) is getattr(Task, method):
-            raise UserError(f"{cls.__name__} has no method {method}. A task needs build_data, build_model and losses.")
+        if not (class_defines(cls, method) or (method == "losses" and class_defines(cls, "batch_losses"))):  # type: ignore[arg-type]
+            raise UserError(
+                f"{cls.__name__} has no method {method}. A task needs build_data, build_model, and either losses or "
+                "both embed(model, batch, progress) and batch_losses(model, embeddings, progress)."
+            )
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
-        if hasattr(Task, field.name):
+        if hasattr(Task, field.name) and field.name not in YOUNGER_METHODS:
             raise UserError(f"The field {cls.__name__}.{field.name} hides Task.{field.name}. Give it another name.")
     return cls
 
@@ -91,6 +96,14 @@ def warn_of_misspelt_methods(cls: type[Task]) -> None:
         if inspect.isfunction(getattr(cls, name)) and not hasattr(Task, name) and name[0] != "_":
             for meant in difflib.get_close_matches(name, unused, n=1, cutoff=0.86):
                 log.warning(f"The loop never calls {cls.__name__}.{name}. Did you mean {meant}?")
+    for name, form in (
+        ("after_step", "model, progress"),
+        ("build_scheduler", "optimizer, total_steps"),
+        ("batch_losses", "model, embeddings, progress"),
+    ):
+        if name not in unused and inspect.isfunction(getattr(cls, name)) and not class_defines(cls, name):  # type: ignore[arg-type]
+            beside = " beside embed(self, model, batch, progress)" if name == "batch_losses" else ""
+            log.warning(f"The loop never calls {cls.__name__}.{name}. It would call {name}(self, {form}){beside}.")
 
 
 def task_name(cls: type[Task]) -> str:
@@ -113,7 +126,7 @@ def task_file(cls: type[Task]) -> Path | None:
 def copied_loop(cls: type[Task]) -> Any:
     """The loop that `accel-train new` put beside the task, if there is one."""
     file = task_file(cls)
-    is_copy = file and (copy := file.with_name("loop.py")).is_file() and b"accel_train.parts" in copy.read_bytes()
+    is_copy = file and (copy := file.with_name("loop.py")).is_file() and IMPORTS_PARTS.search(copy.read_bytes())
     return _import_file(copy).train if is_copy else None
 
 

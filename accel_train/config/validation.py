@@ -3,37 +3,26 @@
 import math
 import re
 from functools import reduce
+from typing import Any
 
 from accel_train.base.errors import UserError
 from accel_train.config.conversion import flag_name
+from accel_train.config.durations import amount_of
 from accel_train.config.schema import Config, Schedule
-
-POSITIVE = (
-    *("steps", "epochs", "minutes", "batch_size", "micro_batch_size", "optim.clip", "optim.max_skips"),
-    *("data.subset", "data.redraw_every", "log.every", "log.gradients_every"),
-    *("eval.every", "eval.every_epochs", "eval.batch_size", "eval.samples", "eval.test_every", "eval.patience"),
-    *("checkpoint.every", "checkpoint.every_epochs", "checkpoint.every_minutes"),
-    *("checkpoint.keep", "checkpoint.keep_every", "media.val_every", "media.train_every", "media.fps"),
-    *("distributed.bucket_mb", "distributed.timeout_minutes"),
-)
-NOT_NEGATIVE = ("seed", "workers", "optim.lr", "optim.weight_decay", "eval.min_improvement", "media.samples")
+from accel_train.config.traits import LENGTH, NOT_NEGATIVE, POSITIVE, annotations_of, with_trait
 
 
 def validate(config: Config) -> None:
-    for path in POSITIVE + NOT_NEGATIVE:
-        value = reduce(getattr, path.split("."), config)
-        assert value is None or isinstance(value, int | float), f"{path} must be a number"
-        if value is not None and (not math.isfinite(value) or value < 0 or (value == 0 and path in POSITIVE)):
-            wanted = "above 0" if path in POSITIVE else "0 or more"
-            can_be_off = "every" in path and path not in ("log.every", "data.redraw_every")
-            off = " Use None to turn it off." if can_be_off else ""
-            raise UserError(f"{flag_name(path)} must be {wanted}, not {value}.{off}")
-    _validate_schedule("--optim.schedule", config.optim.lr_schedule)
-    for flag, schedules in (("--optim.schedules", config.optim.schedules), ("--loss-schedules", config.loss_schedules)):
-        for name, schedule in schedules.items():
-            _validate_schedule(f"{flag} {name}", schedule)
+    _validate_numbers(config)
+    schedules = {"--optim.schedule": config.optim.lr_schedule}
+    schedules |= {f"--optim.schedules {name}": schedule for name, schedule in config.optim.schedules.items()}
+    schedules |= {f"--loss-schedules {name}": schedule for name, schedule in config.loss_schedules.items()}
+    for flag, schedule in schedules.items():
+        _validate_schedule(flag, schedule)
+        if schedule.name == "plateau" and not (config.eval.best or config.phases or config._is_trial):
+            raise UserError(f"{flag} plateau needs a metric to watch: add --eval.best, like --eval.best val/loss.")
 
-    lengths = [f"--{name}" for name in ("steps", "epochs", "minutes") if getattr(config, name) is not None]
+    lengths = [f"--{name}" for name in with_trait(config, LENGTH) if getattr(config, name) is not None]
     problems = {
         f"{' and '.join(lengths)} each set the length: give only one.": len(lengths) > 1,
         f"--seed must be below 2^32, not {config.seed}.": config.seed >= 2**32,
@@ -45,6 +34,9 @@ def validate(config: Config) -> None:
         "--optim.clip-modules must be above 0.": not all(v > 0 for v in config.optim.clip_modules.values()),
         "--eval.patience needs a metric to watch: add --eval.best, like --eval.best val/loss.": (
             config.eval.patience is not None and config.eval.best is None
+        ),
+        "--eval.weights both compares the EMA with the raw weights: add --ema-decay, like --ema-decay 0.999.": (
+            config.eval.weights == "both" and config.ema_decay is None and not config.phases
         ),
         "--eval.save-metrics and --eval.save-outputs belong to --eval-only: add it.": (
             (config.eval.save_metrics or config.eval.save_outputs) and not config.eval_only
@@ -73,10 +65,22 @@ def validate(config: Config) -> None:
             raise UserError(message)
 
 
+def _validate_numbers(config: Config) -> None:
+    for trait in (POSITIVE, NOT_NEGATIVE):
+        for path in with_trait(config, trait):
+            value: Any = reduce(getattr, path.split("."), config)
+            if value is not None and (not math.isfinite(value) or value < 0 or (value == 0 and trait is POSITIVE)):
+                can_be_off = "every" in path and "None" in str(annotations_of(config)[path])
+                off = " Use None to turn it off." if can_be_off else ""
+                raise UserError(f"{flag_name(path)} must be {trait.value}, not {value}.{off}")
+
+
 def _validate_schedule(flag: str, schedule: Schedule) -> None:
+    times = [amount_of(time, flag) for time in (schedule.warmup, schedule.delay, *schedule.milestones)]
     problems = {
-        "the warmup must be 0 or more steps": schedule.warmup < 0,
-        "step needs a step-size above 0": schedule.name == "step" and (schedule.step_size or 0) <= 0,
+        "the warmup, delay and milestones must be 0 or more": not all(0 <= time < math.inf for time in times),
+        "the patience must be 0 or more": schedule.patience < 0,
+        "step needs a step-size above 0": schedule.name == "step" and not amount_of(schedule.step_size or 0, flag) > 0,
         "milestones needs its milestones": schedule.name == "milestones" and not schedule.milestones,
         "exponential never reaches 0: give a final above 0": schedule.name == "exponential" and schedule.final == 0,
         "final, start and gamma must be 0 or more": min(schedule.final or 0, schedule.start, schedule.gamma) < 0,

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from accel_train.base.batches import concatenate
+from accel_train.base.batches import concatenate, leaves_of
 from accel_train.base.errors import UserError, shortlist
+from accel_train.base.hazards import warn_of
 from accel_train.task import Task, defines
 
 
@@ -15,7 +16,7 @@ class SampleError(Exception):
     """The dataset raised: its own exception, with the traceback, is the cause."""
 
 
-def fetch(task: Task, name: str, dataset: Any, indices: list[int]) -> Any:
+def fetch(task: Task, name: str, dataset: Any, indices: list[Any]) -> Any:
     """A list of samples or, from a `__getitems__` that returns anything else, a finished batch."""
     try:
         return _read(task, dataset, indices)
@@ -27,10 +28,10 @@ def fetch(task: Task, name: str, dataset: Any, indices: list[int]) -> Any:
         raise SampleError(f"{which} of the {name} set cannot be read: {type(error).__name__}: {error}") from error
 
 
-def _read(task: Task, dataset: Any, indices: list[int]) -> Any:
+def _read(task: Task, dataset: Any, indices: list[Any]) -> Any:
     if type(dataset) is Subset:
         return _read(task, dataset.dataset, [int(dataset.indices[index]) for index in indices])
-    if type(dataset) is TensorDataset and not defines(task, "collate_samples"):
+    if type(dataset) is TensorDataset and not defines(task, "collate_samples") and type(indices[0]) is int:
         rows = torch.from_numpy(np.array(indices, np.int64))  # in a third of the time of torch.tensor
         return tuple(
             tensor.index_select(0, rows if tensor.is_cpu else rows.to(tensor.device)) for tensor in dataset.tensors
@@ -46,6 +47,26 @@ def _fails(task: Task, dataset: Any, index: int) -> bool:
     except Exception:
         return True
     return False
+
+
+def shortfall(pieces: list[Any], asked: int) -> int | None:
+    """How many samples the results of `fetch` hold, if that is clearly fewer than were asked for."""
+    if all(isinstance(piece, list) for piece in pieces):
+        given = sum(map(len, pieces))
+        return given if given < asked else None
+    # A finished batch may have any form, so only one in which no dimension can be the samples' counts as short.
+    shapes = [leaf.shape for leaf in leaves_of(pieces[0]) if getattr(leaf, "ndim", 0)] if len(pieces) == 1 else []
+    is_short = len({shape[0] for shape in shapes}) == 1 and shapes[0][0] < asked
+    return shapes[0][0] if is_short and not all(asked in shape for shape in shapes) else None
+
+
+def warn_of_shortfall(name: str, given: int, asked: int) -> None:
+    warn_of(
+        "data",
+        f"__getitems__ of the {name} set gave {given} samples for {asked} indices, so the others are passed over, "
+        "and the batch still counts as full.",
+        "Return every sample. For a budget of tokens or images, use Data(batch_sampler=...).",
+    )
 
 
 def make_batch(task: Task, pieces: list[Any]) -> Any:

@@ -51,7 +51,7 @@ class Draw:
 
     source: Source
     epoch: int
-    indices: list[int]
+    indices: list[Any]
 
 
 class Sampler:

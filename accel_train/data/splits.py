@@ -14,13 +14,14 @@ from accel_train.task import Data, Task, defines
 
 @dataclass(frozen=True)
 class Splits:
-    """Evaluation sets go by the prefix of their figures: `val`, or `val/NAME`."""
+    """Evaluation sets go by the prefix of their metrics: `val`, or `val/NAME`."""
 
     train: dict[str, Any]
     val: dict[str, Any]
     test: dict[str, Any]
     sample_weights: Any
     info: dict[str, Any]
+    batch_sampler: Any
 
     def lengths(self) -> dict[str, int | None]:
         train = {name if name == "train" else f"train/{name}": dataset for name, dataset in self.train.items()}
@@ -52,7 +53,8 @@ def check_splits(task: Task, data: Any) -> Splits:
         raise UserError("build_data gave no training set. Return accel_train.Data(train=a_dataset).")
     train = {name.removeprefix("train/"): dataset for name, dataset in train.items()}
     # Through JSON, so that the model sees the same values now as when it is rebuilt from a file.
-    return Splits(train, val, test, data.sample_weights, json.loads(json.dumps(to_plain(data.info))))
+    info = json.loads(json.dumps(to_plain(data.info)))
+    return Splits(train, val, test, data.sample_weights, info, data.batch_sampler)
 
 
 def _named_sets(task: Task, split: str, given: Any) -> dict[str, Any]:
@@ -65,7 +67,10 @@ def _named_sets(task: Task, split: str, given: Any) -> dict[str, Any]:
     )
     for name, dataset in sets.items():
         if isinstance(dataset, DataLoader):
-            raise UserError(f"The {name} set is a DataLoader. Give its dataset instead: the loop does the loading.")
+            raise UserError(
+                f"The {name} set is a DataLoader. Give its dataset instead, and a batch sampler as "
+                "Data(batch_sampler=...): the loop does the loading."
+            )
         can_be_read = hasattr(dataset, "__iter__") if is_stream(dataset) else hasattr(dataset, "__len__")
         if not can_be_read or hasattr(dataset, "__next__") or isinstance(dataset, str):
             raise UserError(
@@ -81,4 +86,4 @@ def _named_sets(task: Task, split: str, given: Any) -> dict[str, Any]:
 
 
 def _has_format(dataset: Any) -> bool:
-    return bool(dataset._formatting if _is_hugging_face_stream(dataset) else dataset.format["type"])
+    return bool(dataset._formatting if _is_hugging_face_stream(dataset) else dataset.format["type"])  # noqa: SLF001 (a stream has no public one)

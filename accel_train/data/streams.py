@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from accel_train.base.errors import UserError
 from accel_train.base.seeding import derive_key, seed_generators
 from accel_train.data.fetching import SampleError
@@ -23,9 +25,18 @@ def can_shard(dataset: Any, readers: int) -> bool:
 class StreamReader:
     """Starts the stream again whenever it ends, so no process runs dry while another waits for it."""
 
-    def __init__(self, dataset: Any, key: int, chunk: int, cursor: Cursor, limit: int | None, redraw: int) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        key: int,
+        chunk: int,
+        cursor: Cursor,
+        limit: int | None,
+        redraw: int,
+        device: torch.device | None,
+    ) -> None:
         self.dataset, self.key, self.chunk, self.limit, self.redraw = dataset, key, chunk, limit, redraw
-        self.cursor, self.position = cursor, cursor[1]
+        self.cursor, self.position, self.device = cursor, cursor[1], device
         self.samples: Iterator[Any] | None = None
 
     def take(self, position: int) -> list[Any]:
@@ -39,12 +50,12 @@ class StreamReader:
         if self.samples is None:
             if hasattr(self.dataset, "set_epoch"):
                 epoch = number - number % self.redraw
-                seed_generators(derive_key(self.key, "epoch", epoch))
+                seed_generators(derive_key(self.key, "epoch", epoch), self.device)
                 self.dataset.set_epoch(epoch)
-            seed_generators(derive_key(self.key, "pass", number))
+            seed_generators(derive_key(self.key, "pass", number), self.device)
             self.samples = iter(self.dataset)
         elif self.position % self.chunk == 0:
-            seed_generators(derive_key(self.key, "chunk", self.position))
+            seed_generators(derive_key(self.key, "chunk", self.position), self.device)
         try:
             sample = _END if self.position - start == self.limit else next(self.samples, _END)
         except UserError:

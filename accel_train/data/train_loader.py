@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from accel_train.base.errors import UserError
 from accel_train.base.seeding import derive_key, seed_generators
 from accel_train.config.arithmetic import BatchSplit
 from accel_train.config.schema import Config
-from accel_train.data.fetching import fetch, make_batch
-from accel_train.data.sampling import Draw, Sampler
+from accel_train.data.batch_lists import BatchLists
+from accel_train.data.fetching import fetch, make_batch, shortfall, warn_of_shortfall
+from accel_train.data.sampling import Draw, Sampler, Source
 from accel_train.data.splits import Splits, is_stream, length_of
 from accel_train.data.streams import Cursor, StreamReader, can_shard
 from accel_train.data.workers import load_in_order
@@ -25,11 +27,19 @@ log = logging.getLogger(__name__)
 
 
 class MicroBatch(NamedTuple):
+    """The samples of one forward pass, on the host."""
+
     number: int
     """Its place in the global batch."""
     batch: Any
-    samples: list[tuple[str, list[int]]]
+    samples: list[tuple[str, list[Any]]]
     """The sets and indices it came from, to name them when something goes wrong."""
+    shortfall: int | None = None
+    """How many samples the dataset gave, if too few."""
+
+    @property
+    def size(self) -> int:
+        return sum(len(indices) for _, indices in self.samples)
 
 
 @dataclass(frozen=True)
@@ -52,10 +62,19 @@ class TrainLoader:
         self.shards = 1
         self.cursors: dict[int, Cursor] = {}
         self.epochs_set: dict[int, int] = {}
-        self.epoch_length: int | None
+        self.epoch_length: int | None = None
+        self.lists: BatchLists | None = None
+        self._has_warned = False
+        self._device: torch.device | None = None
+        if splits.batch_sampler is not None:
+            _refuse_beside_batch_sampler(splits, config, self.stream is not None)
+            self.lists = BatchLists(splits.batch_sampler, derive_key(key, "batch sampler"))
+            [(name, dataset)] = splits.train.items()
+            self._source = Source(name, dataset, None, None, 0)
+            return
         if self.stream is None:
             order_key = derive_key(key, "order")
-            self.sampler = Sampler(splits.train, splits.sample_weights, config.data, config.seed, order_key)
+            self.sampler = Sampler(splits.train, splits.sample_weights, config.data, config.data_seed, order_key)
             self.epoch_length = self.sampler.epoch_length
             return
         if len(splits.train) > 1 or splits.sample_weights is not None or config.data.weights:
@@ -65,12 +84,37 @@ class TrainLoader:
         if config.data.subset is None and can_shard(self.stream, split.processes * self.lanes):
             self.shards = split.processes * self.lanes
 
+    def epoch_at(self, step: int) -> int:
+        """The epoch in which this step begins; always 0 for a stream without a length."""
+        if self.lists:
+            return self.lists.epoch_of(step * self.split.micro_batches)
+        return step * self.split.batch_size // self.epoch_length if self.epoch_length else 0
+
+    def epochs_before(self, step: int, flag: str) -> Fraction:
+        if self.lists:
+            return self.lists.epochs_before(step * self.split.micro_batches)
+        return step / self.steps_in(1, flag)
+
+    def steps_in(self, epochs: float, flag: str) -> Fraction:
+        exact = Fraction(str(epochs))  # 0.1 epochs of 320 samples are 32, not 32.000000000000004
+        if self.lists:
+            return self.lists.lists_in(exact) / self.split.micro_batches
+        if self.epoch_length is None:
+            raise UserError(f"{flag} needs the length of the data, and this stream has no __len__. Count in steps.")
+        return exact * self.epoch_length / self.split.batch_size
+
     def steps(self, first_step: int, device: torch.device) -> Generator[list[MicroBatch], None, None]:
         pin = partial(LoadedStep.pinned, gpu=torch.cuda.current_device()) if device.type == "cuda" else None
+        # A dataset may draw on the GPU. A worker cannot, and must not touch the device.
+        self._device = None if self.config.workers else device
         loaded = load_in_order(partial(self._produce, first_step), self.config.workers, pin)
         try:
             for step in loaded:
                 self.cursors |= step.cursors
+                for micro in step.micro_batches:
+                    if micro.shortfall is not None and not self._has_warned:
+                        self._has_warned = True
+                        warn_of_shortfall(micro.samples[0][0], micro.shortfall, micro.size)
                 yield step.micro_batches
         finally:
             loaded.close()
@@ -83,24 +127,39 @@ class TrainLoader:
         for step in steps:
             yield LoadedStep([self.micro_batch(step, number) for number in self.split.micro_batches_of(self.rank)], {})
 
+    def draws(self, step: int, number: int) -> list[Draw]:
+        """Which samples make a micro-batch."""
+        if self.lists:
+            return [Draw(self._source, *self.lists.at(step * self.split.micro_batches + number))]
+        return list(self.sampler.draws(self.split.first_position(step, number), self.split.micro_batch_size))
+
+    def size_of_last(self, step: int) -> int:
+        """The number of samples in this process's last micro-batch of the step."""
+        if self.lists:
+            return len(self.draws(step, self.split.micro_batches_of(self.rank)[-1])[0].indices)
+        return self.split.micro_batch_size
+
     def micro_batch(self, step: int, number: int) -> MicroBatch:
-        draws = list(self.sampler.draws(self.split.first_position(step, number), self.split.micro_batch_size))
+        draws = self.draws(step, number)
         pieces: list[Any] = []
         for draw in draws:
             self.set_epoch(draw)
             # Each `__getitems__` starts from the same key, so that those which draw the batch's shape agree on it.
             is_shared = not pieces or not isinstance(pieces[-1], list)
-            seed_generators(derive_key(self.key, "load", step, number, 0 if is_shared else len(pieces)))
+            seed_generators(derive_key(self.key, "load", step, number, 0 if is_shared else len(pieces)), self._device)
             piece = fetch(self.task, draw.source.name, draw.source.dataset, draw.indices)
             if hasattr(draw.source.dataset, "set_epoch"):  # the next call may overwrite what these are views of
                 piece = cloned(piece)
             pieces.append(piece)
-        return MicroBatch(number, make_batch(self.task, pieces), [(draw.source.name, draw.indices) for draw in draws])
+        samples = [(draw.source.name, draw.indices) for draw in draws]
+        may_be_short = any(hasattr(draw.source.dataset, "__getitems__") for draw in draws)
+        given = shortfall(pieces, sum(len(draw.indices) for draw in draws)) if may_be_short else None
+        return MicroBatch(number, make_batch(self.task, pieces), samples, given)
 
     def set_epoch(self, draw: Draw) -> None:
         dataset, epoch = draw.source.dataset, draw.epoch - draw.epoch % self.config.data.redraw_every
         if hasattr(dataset, "set_epoch") and self.epochs_set.get(id(dataset)) != epoch:
-            seed_generators(derive_key(self.key, "epoch", epoch))
+            seed_generators(derive_key(self.key, "epoch", epoch), self._device)
             dataset.set_epoch(epoch)
             self.epochs_set[id(dataset)] = epoch
 
@@ -114,7 +173,7 @@ class TrainLoader:
                 dataset = self.stream.shard(self.shards, shard) if self.shards > 1 else self.stream
                 key, data = derive_key(self.key, "stream", shard), self.config.data
                 reader = StreamReader(
-                    dataset, key, size, self.cursors.get(lane, (0, 0)), data.subset, data.redraw_every
+                    dataset, key, size, self.cursors.get(lane, (0, 0)), data.subset, data.redraw_every, self._device
                 )
             micro_batches = []
             for own, number in enumerate(self.split.micro_batches_of(self.rank)):
@@ -144,3 +203,16 @@ class TrainLoader:
     def _layout(self) -> list[int]:
         """All that the positions in a stream depend on."""
         return [self.split.batch_size, *([self.split.processes, self.lanes] if self.shards > 1 else [])]
+
+
+def _refuse_beside_batch_sampler(splits: Splits, config: Config, is_streamed: bool) -> None:
+    others = {
+        "a stream, which has no indices": is_streamed,
+        "several training sets (join them in a ConcatDataset)": len(splits.train) > 1,
+        "Data.sample_weights": splits.sample_weights is not None,
+        "--data.weights": config.data.weights,
+        "--data.subset": config.data.subset,
+    }
+    for what, is_given in others.items():
+        if is_given:
+            raise UserError(f"Data.batch_sampler alone chooses the samples, so it cannot go with {what}.")

@@ -16,11 +16,11 @@ from multiprocessing.util import Finalize, get_temp_dir
 from typing import Any, TypeVar
 
 import torch
-from torch._utils import ExceptionWrapper
 
 from accel_train.base.errors import UserError
+from accel_train.base.torch_private import ExceptionWrapper
 from accel_train.runtime.signals import STOP_SIGNALS
-from accel_train.runtime.threads import one_thread
+from accel_train.runtime.threads import using_threads
 
 PREFETCH = 2
 
@@ -39,7 +39,7 @@ def load_in_order(
 def _load_here(produce: Produce[Item]) -> Generator[Item, None, None]:
     items = iter(produce(0, 1))
     while True:
-        with one_thread():
+        with using_threads(1):  # as in a worker: a large sum rounds differently with more
             item = next(items, None)
         if item is None:
             return
@@ -51,7 +51,7 @@ def _load_in_workers(
 ) -> Generator[Item, None, None]:
     with ExitStack() as cleanup:
         # Entered first to be left last: the thread may be waiting for a worker.
-        thread = cleanup.enter_context(ThreadPoolExecutor(1))
+        thread = cleanup.enter_context(ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)))
         # Workers inherit the blocked signals, so a stop for the whole group cannot end them before the save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
@@ -63,13 +63,9 @@ def _load_in_workers(
 
 
 def _one_ahead(items: Iterator[Item], thread: ThreadPoolExecutor) -> Iterator[Item]:
-    def take() -> Item | None:
-        with one_thread():
-            return next(items, None)
-
-    coming = thread.submit(take)
+    coming = thread.submit(next, items, None)
     while (item := coming.result()) is not None:
-        coming = thread.submit(take)
+        coming = thread.submit(next, items, None)
         yield item
 
 

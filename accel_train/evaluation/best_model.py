@@ -1,88 +1,78 @@
 """The best model so far, and early stopping."""
 
+import dataclasses
 import logging
 import math
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from accel_train.base.errors import UserError, no_match
+from accel_train.base.errors import UserError
+from accel_train.base.hazards import warn_of
 from accel_train.base.host_copy import host_copy
-from accel_train.context import Run
-from accel_train.model.exporting import export_weights
+from accel_train.config.best_metric import Direction, direction_by_name, key_of_best, unknown_direction
+from accel_train.config.schema import EvalConfig
+from accel_train.context import Run, RunState
+from accel_train.model.weight_loading import explain_left_out, load_weights
 from accel_train.runtime.fsdp import gathered, placed_like
 from accel_train.storage import checkpoints as store
+from accel_train.storage import layout
 from accel_train.storage.weights import load_tensors, model_tensors, read_weights, save_weights
 from accel_train.task import defines
 
 log = logging.getLogger(__name__)
 
-HIGHER_IS_BETTER = re.compile(
-    r"(^|_)(psnr|ssim|m?iou|acc|accuracy|auc|auroc|m?ap|f|fscore|dice|precision|recall|bleu|rouge|reward|top|r2)\d*($|[_@])"
-)
+
+def best_is_raw(config: EvalConfig) -> bool:
+    """Whether --eval.best watches the raw weights, and not the EMA."""
+    return config.weights == "raw" or (config.weights == "both" and "/raw/" in f"/{config.best}")
 
 
 class BestModel:
-    """Keeps `best.safetensors` in step with the run's state."""
+    """Follows the metric of --eval.best."""
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._model, self._config = run, model, run.config.eval
-        self.path = run.folder / "best.safetensors"
-        name = (self._config.best or "").rpartition("/")[2].lower()
-        guess = "max" if HIGHER_IS_BETTER.search(name) and not re.search("loss|err", name) else "min"
-        self._sign = 1 if (guess if self._config.direction == "auto" else self._config.direction) == "min" else -1
-        if self._config.best:
-            if not (run.data.val or defines(run.task, "model_metrics")):
-                raise UserError("--eval.best needs a validation set, and build_data gave none.")
-            log.info(
-                f"The best model is the one with the {'lowest' if self._sign > 0 else 'highest'} {self._config.best}."
-            )
-        own = model_tensors(model)
-        left_out = {name: gathered(own[name].detach()) for name in (run.checkpoint.left_out if run.checkpoint else ())}
-        if not run.peers.on_main(lambda: self._match_file_to_state(left_out)):
-            run.state.best_value, run.state.best_step = None, None
+        self.path = run.folder / layout.BEST_MODEL
+        self._direction: Direction | None = None
+        if not self._config.best:
+            return
+        if not (run.data.val or defines(run.task, "model_metrics")):
+            raise UserError("--eval.best needs a validation set, and build_data gave none.")
+        # Without `metrics`, validation reports the loss terms. Beside `model_metrics`, only its result tells which.
+        if defines(run.task, "metrics") or not defines(run.task, "model_metrics"):
+            self._direction = self._choose_direction(is_loss_term=not defines(run.task, "metrics"))
 
-    def _match_file_to_state(self, left_out: Mapping[str, Tensor]) -> bool:
-        """The file may come from steps that a kill took back, or be missing on a new disk."""
-        step = self._run.state.best_step
-        if step is None:
-            self.path.unlink(missing_ok=True)
-            return False
-        try:
-            if self.path.exists() and read_weights(self.path, with_tensors=False)[1].step == step:
-                return True
-        except UserError as error:
-            log.warning(f"{error} Rebuilding it from its checkpoint.")
-        source = self._run.folder / "checkpoints" / store.checkpoint_name(step)
-        if not source.exists() or store.find_damage(source):
-            log.warning(f"The best weights, of step {step}, are lost with {source}. The search starts again.")
-            self.path.unlink(missing_ok=True)
-            return False
-        checkpoint = store.open_checkpoint(source)
-        tensors = {name: placed_like(value, None) for name, value in checkpoint.averaged_weights().items()}
-        tensors |= {name: host_copy(tensor) for name, tensor in left_out.items() if name not in tensors}
-        save_weights(tensors, self.path, checkpoint.info)
-        return True
+    def _choose_direction(self, is_loss_term: bool) -> Direction:
+        best, weights = self._config.best or "", self._run.config.loss_weights
+        weight = next((weight for term, weight in weights.items() if f"/{best}".endswith(f"/{term}")), 1.0)
+        direction: Direction | None = direction_by_name(best)
+        if self._config.direction != "auto":
+            direction = self._config.direction
+        elif is_loss_term and weight:  # a term named dice or ssim is minimised all the same
+            direction = "min" if weight > 0 else "max"
+        if direction is None:
+            direction = "min"
+            warn_of(*unknown_direction(best))
+        log.info(f"The best model is the one with the {'lowest' if direction == 'min' else 'highest'} {best}.")
+        return direction
 
-    def find_metric(self, figures: Mapping[str, float]) -> float:
-        name = self._config.best or ""
-        for key in (name, f"val/{name}"):
-            if key in figures:
-                return figures[key]
-        raise no_match("--eval.best", name, figures)
-
-    def consider(self, figures: Mapping[str, float]) -> bool:
-        """Collective, while the model has the weights that gave these figures."""
+    def consider(self, metrics: Mapping[str, float], of_model: Mapping[str, float]) -> bool:
+        """Count this validation, and return whether it is the best so far. `of_model` came from `model_metrics`."""
         run, state = self._run, self._run.state
         if not self._config.best:
             return False
-        value = self.find_metric(figures)
-        gain = math.inf if state.best_value is None else self._sign * (state.best_value - value)
+        key = key_of_best(self._config.best, metrics)
+        self._direction = self._direction or self._choose_direction(key.replace("/raw/", "/") not in of_model)
+        value, sign = metrics[key], 1 if self._direction == "min" else -1
+        gain = math.inf if state.best_value is None else sign * (state.best_value - value)
         if math.isfinite(value) and gain > self._config.min_improvement:
+            if state.evaluations_since_best > 0:
+                state.stalls = [*state.stalls, state.evaluations_since_best]
             state.best_value, state.best_step, state.evaluations_since_best = value, state.logged_step, 0
-            export_weights(run, self._model, self.path)
             return True
         state.evaluations_since_best += 1
         if self._config.patience and state.evaluations_since_best >= self._config.patience and not run.is_trained:
@@ -94,8 +84,63 @@ class BestModel:
     def applied(self) -> Iterator[None]:
         """Within it, the model has the best weights, in whatever shapes they had."""
         current = {name: tensor.detach().clone() for name, tensor in model_tensors(self._model).items()}
-        load_tensors(self._model, read_weights(self.path)[0], current)
         try:
+            load_best(self._run, self._model, self.path)
             yield
         finally:
             load_tensors(self._model, current, current)
+
+
+def load_best(run: Run, model: nn.Module, path: Path) -> int:
+    """Load the best weights, in whatever shapes they had, and return their step."""
+    stored, info = read_weights(path)
+    if cause := explain_left_out(load_weights(run.task, model, stored, info, model_tensors(model)), info):
+        raise UserError(f"The weights {path} cannot be loaded. {cause}")
+    return info.step
+
+
+def adapt_to_launch(state: RunState, is_reopened: bool, has_other_metric: bool) -> None:
+    """For a run that stopped early and is made longer, or that now watches another metric."""
+    if is_reopened:
+        # A signal may have cut the deciding validation short. It is repeated, and must not count against the patience.
+        state.stalls = [*state.stalls, max(0, state.evaluations_since_best)]
+        state.stopped_early, state.evaluations_since_best = False, -int(state.validated_step != state.step)
+    if has_other_metric:
+        state.best_value, state.best_step, state.evaluations_since_best = None, None, 0
+
+
+def restore_best_file(run: Run, model: nn.Module) -> None:
+    """Collective. The file may come from steps that a kill took back, or be missing on a new disk."""
+    own = model_tensors(model)
+    is_filled_in = run.checkpoint and not run.config.export_trainable_only
+    left_out = run.checkpoint.info.left_out if run.checkpoint and is_filled_in else {}
+    whole = ((name, gathered(own[name].detach())) for name in (left_out if run.state.best_step is not None else ()))
+    constant = {name: tensor for name, tensor in whole if run.peers.is_main}
+    if not run.peers.on_main(lambda: _match_file_to_state(run, own, constant)):
+        run.state.best_value, run.state.best_step = None, None
+
+
+def _match_file_to_state(run: Run, own: Mapping[str, Any], constant: Mapping[str, Any]) -> bool:
+    step, path = run.state.best_step, run.folder / layout.BEST_MODEL
+    if step is None:
+        path.unlink(missing_ok=True)
+        return False
+    try:
+        if path.exists() and read_weights(path, with_tensors=False)[1].step == step:
+            return True
+    except UserError as error:
+        log.warning(f"{error} Rebuilding it from its checkpoint.")
+    source = run.folder / layout.CHECKPOINTS / store.checkpoint_name(step)
+    if not source.exists() or store.find_damage(source):
+        log.warning(f"The best weights, of step {step}, are lost with {source}. The search starts again.")
+        path.unlink(missing_ok=True)
+        return False
+    checkpoint = store.open_checkpoint(source)
+    stored = checkpoint.evaluation_weights(with_ema=not best_is_raw(run.config.eval))
+    tensors = {
+        name: placed_like(value, None).to(own[name].dtype if name in own else None) for name, value in stored.items()
+    }
+    tensors |= {name: host_copy(tensor) for name, tensor in constant.items() if name not in tensors}
+    left_out = {name: checksum for name, checksum in checkpoint.info.left_out.items() if name not in tensors}
+    save_weights(tensors, path, dataclasses.replace(checkpoint.info, left_out=left_out))
+    return True

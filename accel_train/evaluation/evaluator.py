@@ -1,147 +1,166 @@
-"""When a run validates, tests and draws, and with which weights."""
+"""Validate, test and visualise, with the weights that each should see."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
 from accel_train.base.batches import first_samples
+from accel_train.config.best_metric import key_of_best
+from accel_train.config.mailbox import Validation
 from accel_train.context import Run
-from accel_train.evaluation.best_model import BestModel
-from accel_train.evaluation.measuring import batches_of, call_on, measure, model_figures
-from accel_train.model.buffer_rollback import Backup
+from accel_train.evaluation.best_model import BestModel, best_is_raw
+from accel_train.evaluation.inference import call_on, inference
+from accel_train.evaluation.measuring import batches_of, marked_raw, measure, model_metrics
 from accel_train.model.ema import Ema
+from accel_train.model.evaluation_weights import evaluation_weights
+from accel_train.model.exporting import export_weights
 from accel_train.reporting.reporter import Reporter
-from accel_train.runtime.fsdp import whole_parameters
 from accel_train.task import defines
 
 
-@contextmanager
-def inference(run: Run, model: nn.Module) -> Iterator[None]:
-    """Collective. Evaluation mode without gradients, with the buffers that would be exported; all undone after."""
-    modes = {module: module.training for module in model.modules()}
-    backup = Backup(run.task, model)
-    backup.take()
-    for buffer in model.buffers() if run.peers.count > 1 else ():
-        shared = buffer.contiguous()
-        dist.broadcast(shared.reshape(-1).view(torch.uint8), src=0)  # as bytes: gloo lacks some types
-        buffer.copy_(shared)
-    model.eval()
-    try:
-        with torch.no_grad(), whole_parameters(run.sharded_root):
-            yield
-    finally:
-        backup.restore()
-        for module, was_training in modes.items():
-            module.training = was_training
+class ModelEvaluator:
+    """Validates, tests and visualises the model, and keeps the best one. Every method is collective.
 
+    After a stop signal they do nothing and return no metrics; the launch that resumes does them instead.
+    """
 
-class Evaluator:
     def __init__(self, run: Run, model: nn.Module, ema: Ema, reporter: Reporter) -> None:
         self._run, self._model, self._ema, self._reporter = run, model, ema, reporter
-        self.best = BestModel(run, model)
-        state, config = run.state, run.config.eval
-        if run.checkpoint is None and config.at_start:
-            state.owed = ["validate on request", "draw"]
-        elif run.is_trained and state.evaluated_step != state.step:  # it was cut short, or the run was shortened
-            state.owed = ["validate", "draw"]
-        has_other_figures = defines(run.task, "summarize") or defines(run.task, "model_metrics")
-        if config.best and state.step == 0 and defines(run.task, "metrics") and not has_other_figures:
-            with inference(run, model):  # one sample is enough to learn the names, and to spare a wait for the error
-                figures = self.figures(run.data.val, limit=1)
-            if figures is not None:
-                self.best.find_metric(figures)
+        self._best = BestModel(run, model)
+        self._of_model: dict[str, float] = {}
+        self._is_raw = run.config.eval.weights == "raw"
+        self._check_name_of_best()
 
-    def settle(self) -> bool:
-        """Collective. Do what is owed at this step, unless a signal comes. Tells whether there is a new best."""
-        run, is_new_best = self._run, False
-        if not run.state.owed:
-            return False
-        with run.clock.paused():
-            while run.state.owed and not run.stop_signal:
-                what = run.state.owed[0]
-                if what == "draw":
-                    self.draw_validation()
-                elif what == "test":
-                    self.test()
-                else:
-                    is_new_best |= self._validate(counts_for_best=what == "validate")
-                if not run.stop_signal:
-                    run.state.owed.pop(0)
-        return is_new_best
+    def _check_name_of_best(self) -> None:
+        """One sample is enough to learn the metrics' names, and spares the wait for the first validation."""
+        run, best = self._run, self._run.config.eval.best
+        has_other_metrics = defines(run.task, "summarize") or defines(run.task, "model_metrics")
+        if best and run.state.step == 0 and defines(run.task, "metrics") and not has_other_metrics:
+            with inference(run, self._model):
+                metrics = self._measure(run.data.val, limit=1)
+            if metrics:
+                key_of_best(
+                    best, metrics | (marked_raw(metrics, run.data.val) if run.config.eval.weights == "both" else {})
+                )
 
-    def figures(self, sets: Mapping[str, Any], limit: int | None) -> dict[str, float] | None:
+    def validate(self) -> dict[str, float]:
+        """Return the metrics of the validation sets, like `val/loss`, for the weights of --eval.weights."""
         run = self._run
-        figures: dict[str, float] = {}
+
+        def score() -> dict[str, float]:
+            metrics = self._measure(run.data.val, run.config.eval.samples)
+            self._of_model = {} if run.ending.signal else model_metrics(run, self._model)
+            return metrics | self._of_model
+
+        metrics = self._score(score, run.data.val)
+        if not run.ending.signal:
+            run.state.validated_step = run.state.step
+        if metrics and run.config._mailbox:
+            run.config._mailbox.validations.append(Validation(run.state.logged_step, dict(metrics)))
+        return metrics
+
+    def keep_if_best(self, metrics: Mapping[str, float]) -> bool:
+        """Write best.safetensors if --eval.best has improved, and return whether it has.
+
+        If not, this counts against --eval.patience, and may make this step the last.
+        """
+        run = self._run
+        if run.ending.signal:
+            return False
+        is_best = self._best.consider(metrics, self._of_model)
+        if is_best:
+            with run.clock.paused(), self._weights(is_raw=best_is_raw(run.config.eval)):
+                export_weights(run, self._model, self._best.path)
+        if run.state.stopped_early:
+            self._reporter.log_training()
+        return is_best
+
+    def test(self) -> dict[str, float]:
+        """Return the metrics of the test sets: for the best weights if those are tracked, else as `validate` does."""
+        run, metrics = self._run, {}
+        score = partial(self._measure, run.data.test, run.config.eval.samples if run.config._is_trial else None)
+        if run.data.test and run.state.best_step is None:
+            metrics = self._score(score, run.data.test)
+        elif run.data.test and not run.ending.signal:
+            with run.clock.paused(), self._best.applied(), inference(run, self._model):
+                metrics = score()
+        if not run.ending.signal:
+            run.state.tested_step = run.state.step
+        return metrics
+
+    def visualize(self) -> None:
+        """Log what the task's `visualize` makes of a few validation samples, unless this step has that already."""
+        run = self._run
+        if run.ending.signal or run.state.visualized_step == run.state.step:
+            return
+        if self._can_visualize():
+            with run.clock.paused(), self._weights(self._is_raw), inference(run, self._model):
+                for name, dataset in run.data.val.items() if run.peers.is_main else ():
+                    visualize_set(run, self._model, name, dataset, self._reporter.log_media)
+            if signal := int(run.peers.largest([float(run.signals.received)])[0]):
+                run.ending.stop(signal)
+                return
+        run.state.visualized_step = run.state.step
+
+    def visualize_training(self, batch: Any) -> None:
+        """Log what the task's `visualize` makes of the start of a training batch, which is on the device."""
+        run = self._run
+        if self._can_visualize():
+            with run.clock.paused(), inference(run, self._model), run.peers.alone(), run.accelerator.autocast():
+                if run.peers.is_main:
+                    run.seed("draw")
+                    few = first_samples(batch, run.config.media.samples, run.loader.size_of_last(run.state.step - 1))
+                    self._reporter.log_media("train", run.task.visualize(self._model, few))
+
+    def final_weights(self) -> AbstractContextManager[None]:
+        """Return a context in which the model has the best weights if those are tracked, else the exported ones."""
+        return self._weights(is_raw=False) if self._run.state.best_step is None else self._best.applied()
+
+    def _weights(self, is_raw: bool) -> AbstractContextManager[None]:
+        return evaluation_weights(self._run, None if is_raw else self._ema)
+
+    def _score(self, score: Callable[[], dict[str, float]], sets: Mapping[str, Any]) -> dict[str, float]:
+        run = self._run
+
+        def with_weights(is_raw: bool) -> dict[str, float]:
+            if run.ending.signal:
+                return {}
+            with run.clock.paused(), self._weights(is_raw), inference(run, self._model):
+                return score()
+
+        metrics = with_weights(self._is_raw)
+        if run.config.eval.weights == "both":
+            metrics |= marked_raw(with_weights(is_raw=True), sets)
+        return {} if run.ending.signal else metrics
+
+    def _measure(self, sets: Mapping[str, Any], limit: int | None) -> dict[str, float]:
+        run = self._run
+        metrics: dict[str, float] = {}
         for name, dataset in sets.items():
             measured = measure(run, self._model, batches_of(run, name, dataset, limit), run.progress)
             if measured is None:
-                return None
-            figures |= measured.figures
-        return figures
+                return {}
+            metrics |= measured.metrics
+        return metrics
 
-    def _validate(self, counts_for_best: bool) -> bool:
-        run = self._run
-        with self._ema.applied():
-            with inference(run, self._model):
-                figures = self.figures(run.data.val, run.config.eval.samples)
-                if figures is None:
-                    return False
-                figures |= model_figures(run, self._model)
-            is_new_best = counts_for_best and self.best.consider(figures)
-        if counts_for_best:
-            run.state.evaluated_step = run.state.step
-        if run.state.stopped_early:  # this has become the last step
-            self._reporter.log_training()
-            run.state.owed[1:] = ["draw"]
-        self._reporter.log_evaluation(figures)
-        return is_new_best
-
-    def chosen_weights(self) -> AbstractContextManager[None]:
-        """The best ones where those are tracked, else the latest averaged ones."""
-        return self._ema.applied() if self._run.state.best_step is None else self.best.applied()
-
-    def test(self) -> None:
-        run = self._run
-        if not run.data.test:
-            return
-        with self.chosen_weights(), inference(run, self._model):
-            figures = self.figures(run.data.test, run.config.eval.samples if run.config.dry_run else None)
-        if figures is not None:
-            self._reporter.log_evaluation(figures)
-
-    def draw_validation(self) -> None:
-        run = self._run
-        if self._can_draw():
-            with self._ema.applied(), inference(run, self._model):
-                for name, dataset in run.data.val.items() if run.peers.is_main else ():
-                    draw_set(run, self._model, name, dataset, self._reporter.log_media)
-            run.stop_signal = int(run.peers.largest([float(run.signals.received)])[0])
-            run.is_stopping |= bool(run.stop_signal)
-
-    def draw_training(self, batch: Any) -> None:
-        """Collective. `batch` is on the device, as the task's losses saw it."""
-        run, every = self._run, self._run.config.media.train_every
-        if every and (run.state.step % every == 0 or run.is_trained) and self._can_draw():
-            with run.clock.paused(), inference(run, self._model), run.accelerator.autocast():
-                if run.peers.is_main:
-                    run.seed("draw")
-                    few = first_samples(batch, run.config.media.samples, run.loader.split.micro_batch_size)
-                    self._reporter.log_media("train", run.task.visualize(self._model, few))
-
-    def _can_draw(self) -> bool:
+    def _can_visualize(self) -> bool:
         return self._run.config.media.samples > 0 and defines(self._run.task, "visualize")
 
 
-def draw_set(run: Run, model: nn.Module, name: str, dataset: Any, write: Callable[[str, Any, str], None]) -> None:
-    with closing(batches_of(run, name, dataset, run.config.media.samples).of_process(0, 1)) as batches:
+def visualize_set(run: Run, model: nn.Module, name: str, dataset: Any, write: Callable[[str, Any, str], None]) -> None:
+    """On the main process."""
+    with (
+        closing(batches_of(run, name, dataset, run.config.media.samples).of_process(0, 1)) as batches,
+        run.peers.alone(),
+    ):
         for batch in batches:
             if run.signals.received:
                 return
-            with run.accelerator.autocast():
-                media = call_on(run, name, batch, partial(run.task.visualize, model))
-            write(name, media, f"/{batch.number}" if batch.number else "")
+            write(
+                name,
+                call_on(run, name, batch, partial(run.task.visualize, model)),
+                f"/{batch.number}" if batch.number else "",
+            )

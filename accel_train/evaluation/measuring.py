@@ -1,53 +1,68 @@
-"""The figures of one evaluation set, with each sample counted once."""
+"""The metrics of one evaluation set, with each sample counted once."""
 
-from collections.abc import Callable, Mapping
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from accel_train.base.batches import to_device
-from accel_train.base.errors import UserError
+from accel_train.base.errors import UserError, shortlist
+from accel_train.base.fingerprints import fingerprints
+from accel_train.base.hazards import warn_of
 from accel_train.base.seeding import derive_key, seed_generators
+from accel_train.config.arithmetic import micro_batch_size_of
 from accel_train.context import Run
 from accel_train.data.eval_loader import EvalBatch, EvalBatches
-from accel_train.model.objective import check_terms, loss_weights, take_counts
+from accel_train.data.fetching import warn_of_shortfall
+from accel_train.evaluation.inference import call_on
+from accel_train.evaluation.sample_values import as_numbers, join_batches, per_sample
+from accel_train.model.batch_losses import check_embeddings, form_of, require_joinable
+from accel_train.model.forward_pass import check_terms, loss_terms
+from accel_train.model.weighing import loss_weights, take_counts
 from accel_train.reporting.window import Window, name_terms
 from accel_train.runtime.resource_errors import is_out_of_memory, out_of_memory
 from accel_train.task import Progress, defines
 
+log = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    """What came of one batch."""
+
+    number: int
+    indices: list[int]
+    values: dict[str, Any]
+    """From `metrics`, one per sample; else each loss term's mean and count."""
+
 
 @dataclass(frozen=True)
 class Measured:
-    figures: dict[str, float]
-    rows: list[tuple[list[int], dict[str, Any]]]
-    """Each batch's sample indices and values, in the set's order."""
+    metrics: dict[str, float]
+    rows: list[Row]
+    """In the set's order."""
+
+
+def scores_batch_losses(run: Run) -> bool:
+    is_called = run.names_in_loop is None or "embed_ahead" in run.names_in_loop or "batch_losses" in run.trace.served
+    return is_called and defines(run.task, "batch_losses") and not defines(run.task, "metrics")
 
 
 def batches_of(run: Run, name: str, dataset: Any, limit: int | None, batch_size: int | None = None) -> EvalBatches:
-    batch_size = batch_size or run.config.eval.batch_size or run.loader.split.micro_batch_size
-    return EvalBatches(run.task, name, dataset, batch_size, limit, run.config.seed)
-
-
-def call_on(run: Run, name: str, batch: EvalBatch, method: Callable[[Any], Any]) -> Any:
-    """A method of the task, on the batch on the device: without gradients, unless it takes derivatives itself."""
-
-    def call() -> Any:
-        # The key holds no step, so that two evaluations see the same noise.
-        seed_generators(derive_key(run.config.seed, "eval use", name, batch.number), run.accelerator.device)
-        return method(to_device(batch.batch, run.accelerator.device))
-
-    try:
-        return call()
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-    with torch.enable_grad():
-        return call()
+    config, group_size = run.config, 1
+    batch_size = batch_size or config.eval.batch_size
+    if scores_batch_losses(run):
+        # Such a loss depends on its batch, which must not follow from the number of processes.
+        whole, asked = batch_size or config.batch_size, None if run.loader.lists else micro_batch_size_of(config)
+        batch_size = asked if asked and whole % asked == 0 else whole
+        group_size = whole // batch_size
+    batch_size = batch_size or run.loader.split.micro_batch_size
+    return EvalBatches(run.task, name, dataset, batch_size, limit, config.seed, run.accelerator.device, group_size)
 
 
 def measure(
@@ -57,108 +72,136 @@ def measure(
     progress: Progress,
     also: Callable[[EvalBatch], None] | None = None,
 ) -> Measured | None:
-    """Collective, at its end only. None if a signal cut it short."""
-    peers, own = run.peers, []
-    with closing(batches.of_process(peers.rank, peers.count, run.config.workers)) as loaded:
-        for batch in loaded:
-            if run.signals.received:
-                break
-            try:
-                own.append((batch.number, batch.indices, _values(run, model, batches.name, batch, progress)))
-            except (RuntimeError, MemoryError) as error:
-                if is_out_of_memory(error):
-                    raise out_of_memory(error, "--eval.batch-size", batches.batch_size) from error
-                raise
-            if also:
-                also(batch)
-    everyone = peers.gather((run.signals.received, own))
+    """Collective, at its ends only. None if a signal cut it short. `also` is called for each batch, on one process."""
+    peers = run.peers
+
+    def evaluate(loaded: Iterable[EvalBatch], is_own: bool) -> list[Row]:
+        with peers.alone():
+            return list(_rows(run, model, batches, loaded, progress, also if is_own else None))
+
+    rank, count, first = peers.rank, peers.count, []
+    if count > 1 and defines(run.task, "metrics") and defines(run.task, "summarize"):
+        # `metrics` may add to an object that `summarize` reads, as with torchmetrics. Each then needs every batch.
+        before = fingerprints(task=run.task, model=model)
+        with closing(batches.of_process(0, 1)) as loaded:
+            first = evaluate(itertools.islice(loaded, 1), peers.is_main)
+        changed = {
+            path for path, value in fingerprints(task=run.task, model=model).items() if before.get(path) != value
+        }
+        if changed := set().union(*peers.gather(changed)):
+            rank, count = 0, 1
+            if run.trace.is_first("stateful metrics"):
+                log.info(f"metrics changes {shortlist(sorted(changed), 3)}, so each process evaluates every sample.")
+    is_own = count == peers.count or peers.is_main
+    with closing(batches.of_process(rank, count, run.config.workers)) as loaded:
+        rest = evaluate((batch for batch in loaded if batch.number >= len(first)), is_own)
+
+    everyone = peers.gather((run.signals.received, (first if peers.is_main else []) + (rest if is_own else [])))
     if signal := max(received for received, _ in everyone):
-        run.stop_signal, run.is_stopping = signal, True
+        run.ending.stop(signal)
         return None
-    ordered = sorted((row for _, rows in everyone for row in rows), key=lambda row: row[0])
-    if not ordered:
+    rows = sorted((row for _, own in everyone for row in own), key=lambda row: row.number)
+    if not rows:
         raise UserError(f"The {batches.name} set is empty. Check the path and the filters in build_data.")
-    values = [values for _, _, values in ordered]
-    seed_generators(derive_key(run.config.seed, "summarize", batches.name))
-    figures = _summarized(run, values) if defines(run.task, "metrics") else term_figures(run, values, progress)
-    return Measured({f"{batches.name}/{key}": value for key, value in figures.items()}, [row[1:] for row in ordered])
+    values = [row.values for row in rows]
+    metrics = (
+        _summarized(run, batches.name, values) if defines(run.task, "metrics") else term_metrics(run, values, progress)
+    )
+    return Measured({f"{batches.name}/{key}": value for key, value in metrics.items()}, rows)
+
+
+def _rows(
+    run: Run,
+    model: nn.Module,
+    batches: EvalBatches,
+    loaded: Iterable[EvalBatch],
+    progress: Progress,
+    also: Callable[[EvalBatch], None] | None,
+) -> Iterator[Row]:
+    name = batches.name
+    try:
+        for number, group in itertools.groupby(loaded, lambda batch: batch.number // batches.group_size):
+            embeddings, samples = [], 0
+            for batch in group:
+                if run.signals.received:
+                    return
+                if batch.shortfall is not None and run.trace.is_first(f"shortfall {name}"):
+                    warn_of_shortfall(name, batch.shortfall, len(batch.indices))
+                yield Row(batch.number, batch.indices, _values(run, model, name, batch, progress))
+                if scores_batch_losses(run):
+                    embedded = call_on(run, name, batch, lambda moved: run.task.embed(model, moved, progress))
+                    embeddings.append(check_embeddings(embedded, len(batch.indices)))
+                    samples += len(batch.indices)
+                if also:
+                    also(batch)
+            if embeddings:
+                seed_generators(derive_key(run.config.seed, "eval batch_losses", name, number), run.accelerator.device)
+                terms = _batch_terms(run, model, embeddings, progress)
+                yield Row(batch.number, [], {term: (value.item(), samples) for term, value in terms.items()})
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(error, "--eval.batch-size", batches.batch_size) from error
+        raise
 
 
 def _values(run: Run, model: nn.Module, name: str, batch: EvalBatch, progress: Progress) -> dict[str, Any]:
     task, size = run.task, len(batch.indices)
     if defines(task, "metrics"):
-        with run.accelerator.autocast():
-            return per_sample("metrics", call_on(run, name, batch, partial(task.metrics, model)), size)
+        return per_sample("metrics", call_on(run, name, batch, partial(task.metrics, model)), size)
     counts = take_counts(task, batch.batch)
-    with run.accelerator.autocast():
-        terms = check_terms(
-            call_on(run, name, batch, lambda moved: task.losses(model, moved, progress)), run.accelerator.device
-        )
+    terms = call_on(run, name, batch, lambda moved: loss_terms(run, model, moved, progress))
     return {term: (value.item(), counts.get(term, size)) for term, value in terms.items()}
 
 
-def per_sample(method: str, values: Any, size: int) -> dict[str, Any]:
-    """Tensors on the host, or lists of other things such as names."""
-    if not isinstance(values, Mapping):
-        raise UserError(f"{method} must return {{name: one value per sample}}, not {type(values).__name__}.")
-    checked: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
-            is_alike = all(item.shape == value[0].shape for item in value)
-            value = torch.stack(list(value)) if is_alike else [item.cpu() for item in value]
-        elif isinstance(value, list | tuple | np.ndarray) and _are_numbers(value):
-            value = torch.from_numpy(np.array(value))
-        shape = tuple(value.shape) if isinstance(value, Tensor) else (len(value),) if hasattr(value, "__len__") else ()
-        if shape[:1] != (size,):
-            raise UserError(
-                f"{method} gave {name!r} the shape {shape} for {size} samples. Give one value per sample: "
-                "average over every dimension but the first."
-            )
-        if isinstance(value, Tensor):
-            value = value.to("cpu", torch.float32 if value.dtype in (torch.bfloat16, torch.half) else None, copy=True)
-        checked[name] = value if isinstance(value, Tensor) else list(value)
-    return checked
+def _batch_terms(run: Run, model: nn.Module, embeddings: list[dict[str, Any]], progress: Progress) -> dict[str, Any]:
+    require_joinable([form_of(part) for part in embeddings])
+    joined = {name: torch.cat([part[name] for part in embeddings]) for name in embeddings[0]}
+    with run.accelerator.autocast():
+        return check_terms("batch_losses", run.task.batch_losses(model, joined, progress), run.accelerator.device)
 
 
-def _are_numbers(values: Any) -> bool:
-    try:
-        return np.asarray(values).dtype.kind in "biuf"
-    except ValueError:  # lists of unequal lengths
-        return False
+def _summarized(run: Run, name: str, batches: list[dict[str, Any]]) -> dict[str, float]:
+    """Collective. Every process has every value, so a metric object's own sum over processes would count each again."""
+    seed_generators(derive_key(run.config.seed, "summarize", name), run.accelerator.device)
+    with run.peers.alone():
+        own = as_numbers("summarize", run.task.summarize(join_batches(batches)))
+    first, *others = run.peers.gather(own)
+    differing = [key for key, value in first.items() if not all(_agree(value, other.get(key)) for other in others)]
+    if differing and run.trace.is_first("summarize differs"):
+        warn_of(
+            "evaluation",
+            f"summarize gives another {shortlist(differing)} on each process, so it may cover a part of the set only.",
+            "Compute it from the values that summarize is given, and not from what metrics has stored.",
+        )
+    return first
 
 
-def _summarized(run: Run, batches: list[dict[str, Any]]) -> dict[str, float]:
-    values: dict[str, Any] = {}
-    for name in dict.fromkeys(name for batch in batches for name in batch):
-        parts = [batch[name] for batch in batches if name in batch]
-        can_join = all(isinstance(part, Tensor) and part.shape[1:] == parts[0].shape[1:] for part in parts)
-        values[name] = torch.cat(parts) if can_join else [item for part in parts for item in part]
-    return _as_numbers("summarize", run.task.summarize(values))
+def _agree(first: float, second: float | None) -> bool:
+    return second is not None and (
+        math.isclose(first, second, rel_tol=1e-4) or (math.isnan(first) and math.isnan(second))
+    )
 
 
-def model_figures(run: Run, model: nn.Module) -> dict[str, float]:
+def model_metrics(run: Run, model: nn.Module) -> dict[str, float]:
     """Collective; only the main process does the work."""
     if not defines(run.task, "model_metrics"):
         return {}
     seed_generators(derive_key(run.config.seed, "model metrics"), run.accelerator.device)
-    figures = run.peers.on_main(lambda: _as_numbers("model_metrics", run.task.model_metrics(model)))
-    return {f"val/{name}": value for name, value in figures.items()}
+    metrics = run.peers.on_main(lambda: as_numbers("model_metrics", run.task.model_metrics(model)))
+    return {f"val/{name}": value for name, value in metrics.items()}
 
 
-def _as_numbers(method: str, values: Mapping[str, Any]) -> dict[str, float]:
-    figures = {}
-    for name, value in values.items():
-        try:
-            figures[name] = float(value)
-        except (TypeError, ValueError, RuntimeError):
-            raise UserError(f"{method} must give one number for {name!r}, not {value!r:.80}.") from None
-    return figures
-
-
-def term_figures(run: Run, batches: list[dict[str, Any]], progress: Progress) -> dict[str, float]:
+def term_metrics(run: Run, batches: list[dict[str, Any]], progress: Progress) -> dict[str, float]:
     window = Window()
     for terms in batches:
         window.merge({term: (mean * count, count) for term, (mean, count) in terms.items() if count})
     means, weights = window.means(), loss_weights(run, progress)
     objective = sum(weight * mean for term, mean in means.items() if (weight := weights.get(term, 1.0)))
     return {"loss": float(objective)} | name_terms(means, weights)
+
+
+def marked_raw(metrics: dict[str, float], sets: Iterable[str]) -> dict[str, float]:
+    """`val/mse` as `val/raw/mse`: the raw weights' value, beside the EMA's."""
+    prefixes = sorted({*sets, "val"}, key=len, reverse=True)
+    owners = {key: next(prefix for prefix in prefixes if key.startswith(f"{prefix}/")) for key in metrics}
+    return {f"{owners[key]}/raw{key.removeprefix(owners[key])}": value for key, value in metrics.items()}

@@ -1,55 +1,86 @@
-"""The one vote per step, in which all processes agree on the time and on what to do next."""
+"""What is due after each step. All processes agree on it, since their clocks, signals and callers differ."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 
-from accel_train.config.arithmetic import is_due, steps_between
+from accel_train.config.arithmetic import is_due
 from accel_train.context import Run
+from accel_train.lifecycle.checkpointing import Checkpoints
 from accel_train.reporting.reporter import Reporter
+from accel_train.training.guard import skips_in_a_row
 from accel_train.training.step_result import Step
 
 
 @dataclass(frozen=True)
 class Due:
-    log: bool
-    save: bool
+    """What the loop should do before its next step."""
+
+    log: bool = False
+    validate: bool = False
+    is_extra: bool = False
+    """The validation is that of --eval.at-start, or was requested: it cannot be the best, nor a stall."""
+    visualize: bool = False
+    visualize_training: bool = False
+    test: bool = False
+    save: bool = False
 
 
-class Ballot:
-    def __init__(self, run: Run, reporter: Reporter) -> None:
-        self._run, self._terms = run, reporter.terms
-        config, sizes = run.config, (run.config.batch_size, run.loader.epoch_length)
-        self._eval_interval = steps_between("eval", config.eval.every, config.eval.every_epochs, *sizes)
-        every = None if config.checkpoint.every_minutes else config.checkpoint.every
-        self._save_interval = steps_between("checkpoint", every, config.checkpoint.every_epochs, *sizes)
+class Cadence:
+    """Says what is due, from the step, the config and the caller's requests. It does none of it."""
 
-    def vote(self, step: Step, has_save_failed: bool) -> Due:
-        """Collective. Advances the clock, and notes in the run's state which evaluations are owed."""
+    def __init__(self, run: Run, reporter: Reporter, checkpoints: Checkpoints | None = None) -> None:
+        self._run, self._terms, self._checkpoints = run, reporter.terms, checkpoints
+        for group in ("eval", "checkpoint"):  # refuses a stream without epochs now, and not after the first step
+            self._is_interval_over(group, 1)
+
+    def at_start(self) -> Due:
+        """Return what is due before the first step: --eval.at-start, or what a signal cut short at the checkpoint."""
+        run = self._run
+        if run.checkpoint is None:
+            return Due(validate=run.config.eval.at_start, is_extra=True, visualize=run.config.eval.at_start)
+        return Due(log=run.is_trained, **self._evaluations(is_requested=False))
+
+    def agree(self, step: Step, has_save_failed: bool = False) -> Due:
+        """Return what is due after this step. Collective: it also settles the training time, and whether to stop."""
         run, config, state = self._run, self._run.config, self._run.state
-        wishes = [float(wish in step._requests) for wish in ("stop", "save", "evaluate")]
+        has_save_failed |= self._checkpoints is not None and self._checkpoints.has_failed
+        requests = [float(request in step._requests) for request in ("stop", "save", "evaluate")]
         seconds, signal, failed, stop, save, evaluate = run.peers.largest(
-            [run.clock.lap(), float(run.signals.received), float(has_save_failed), *wishes]
+            [run.clock.lap(), float(run.signals.received), float(has_save_failed), *requests]
         )
         earlier, state.seconds = state.seconds, state.seconds + seconds
-        run.stop_signal, run.is_stopping = int(signal), bool(signal or stop)
-        self._terms.check()
+        if signal or stop:
+            run.ending.stop(int(signal))
 
-        is_last = run.is_trained
-        validate = is_last or is_due(state.step, self._eval_interval)
-        draw = is_last or (is_due(state.step, config.media.val_every) if config.media.val_every else validate)
-        owed = {
-            "validate": validate,
-            "validate on request": evaluate and not validate,
-            "draw": draw or evaluate,
-            "test": is_due(state.step, config.eval.test_every) and not is_last,  # the end has its own test
-        }
-        state.owed = [what for what, is_owed in owed.items() if is_owed]
-
-        minutes = config.checkpoint.every_minutes
-        is_time = minutes is not None and state.seconds // (60 * minutes) > earlier // (60 * minutes)
-        is_periodic = (
-            is_time or is_due(state.step, self._save_interval) or is_due(state.step, config.checkpoint.keep_every)
-        )
+        if minutes := config.checkpoint.every_minutes:
+            is_periodic = state.seconds // (60 * minutes) > earlier // (60 * minutes)
+        else:
+            is_periodic = self._is_interval_over("checkpoint", state.step)
+        is_periodic |= is_due(state.step, config.checkpoint.keep_every)
         # A string of skipped steps must not push the last good checkpoint out. A lone one does no harm.
-        is_periodic = is_periodic and state.skipped_in_a_row < 2 and not self._terms.are_in_doubt()
-        # A failed save is raised by the next one, on every process.
-        return Due(log=is_last or is_due(state.step, config.log.every), save=bool(is_periodic or save or failed))
+        is_periodic = is_periodic and skips_in_a_row(state) < 2 and not self._terms.are_in_doubt()
+        train_every = config.media.train_every
+        return Due(
+            log=run.is_trained or is_due(state.step, config.log.every),
+            visualize_training=train_every is not None and (run.is_trained or is_due(state.step, train_every)),
+            save=bool(is_periodic or save or failed),  # a failed save is raised by the next one, on every process
+            **self._evaluations(is_requested=bool(evaluate)),
+        )
+
+    def _evaluations(self, is_requested: bool) -> dict[str, bool]:
+        run, config, state = self._run, self._run.config, self._run.state
+        validate = run.is_trained or self._is_interval_over("eval", state.step)
+        visualize = is_due(state.step, config.media.val_every) if config.media.val_every else validate
+        return {
+            "validate": (validate and state.validated_step != state.step) or is_requested,
+            "is_extra": not validate,
+            "visualize": visualize or is_requested,
+            "test": is_due(state.step, config.eval.test_every) and state.tested_step != state.step,
+        }
+
+    def _is_interval_over(self, group: str, step: int) -> bool:
+        settings, loader = getattr(self._run.config, group), self._run.loader
+        if settings.every_epochs is None:
+            return is_due(step, settings.every)
+        flag, interval = f"--{group}.every-epochs", Fraction(str(settings.every_epochs))
+        return loader.epochs_before(step, flag) // interval > loader.epochs_before(step - 1, flag) // interval

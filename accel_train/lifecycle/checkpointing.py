@@ -17,14 +17,22 @@ from accel_train.base.errors import UserError
 from accel_train.base.host_copy import host_copy
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
+from accel_train.evaluation.best_model import restore_best_file
+from accel_train.lifecycle import accelerator_state
 from accel_train.model.ema import Ema
-from accel_train.model.snapshots import LeftOut, snapshot
-from accel_train.optim.combined import Optimizers
+from accel_train.model.evaluation_weights import evaluation_weights
+from accel_train.model.left_out import without
+from accel_train.model.snapshots import back_on_device, on_device_marks, snapshot, switches
+from accel_train.optim.combined import unwrapped
 from accel_train.reporting.reporter import Reporter
+from accel_train.runtime.prepared import Prepared, is_prepared
 from accel_train.storage import checkpoints as store
+from accel_train.storage import layout
 from accel_train.storage.mirror import Mirror
+from accel_train.storage.plain_pickles import load_pickle, write_pickle
+from accel_train.storage.records import Manifest
 from accel_train.storage.run_folder import update_record
-from accel_train.storage.weights import model_tensors, write_tensors
+from accel_train.storage.weights import WeightsInfo, model_tensors, write_tensors
 from accel_train.task import defines
 
 log = logging.getLogger(__name__)
@@ -33,114 +41,160 @@ Writers = dict[str, Callable[[Path], None]]
 
 
 class Checkpoints:
-    """A whole checkpoint has the layout of `Accelerator.save_state`, which itself would block and write in place."""
+    """Saves and restores the run, in folders that are written whole or not at all, and checksummed.
 
-    def __init__(self, run: Run, model: nn.Module, optimizers: Optimizers, ema: Ema, reporter: Reporter) -> None:
-        self._run, self._model, self._optimizers, self._ema, self._reporter = run, model, optimizers, ema, reporter
-        self._folder = run.folder / "checkpoints"
-        self._left_out = LeftOut(run, model)
+    `Accelerator.save_state` writes whatever the loop has prepared or registered. The model, its optimizer and the EMA
+    are large, so they are only copied to the host, and a thread writes them into the same layout.
+    """
+
+    def __init__(self, run: Run, model: nn.Module, optimizers: Any, ema: Ema, reporter: Reporter) -> None:
+        self._run, self._model, self._ema, self._reporter = run, model, ema, reporter
+        self._optimizer = unwrapped(optimizers)
+        self._folder = run.folder / layout.CHECKPOINTS
         self._saved_step = run.state.step
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._abandoned = threading.Event()
-        self._process_state()  # state that cannot be saved is refused now, not at the first save
-        self.mirror = Mirror(run.config, self._folder, run.state.first_step) if run.peers.is_main else None
-        run.cleanup.callback(self._close)
-        if self.mirror and run.checkpoint:
-            self.mirror.catch_up()
+        self._mirror = Mirror(run.config, self._folder, run.state.first_step) if run.peers.is_main else None
 
     @property
     def has_failed(self) -> bool:
+        """Whether the last checkpoint could not be written. The next `save` or `wait` raises why."""
         return self._failure is not None
 
     def restore(self) -> None:
-        """All but the model's weights, which `build_model` loads first because they decide the shapes."""
-        run, accelerator, checkpoint = self._run, self._run.accelerator, self._run.checkpoint
-        if checkpoint is None:
-            return
-        if (state := checkpoint.sharded("optimizer")) is not None:
-            self._optimizers.load_state_dict(state)
-        else:
-            scaler = accelerator.scaler
-            accelerator.scaler = scaler if "scaler.pt" in checkpoint.manifest["files"] else None
-            without_models = accelerator.register_load_state_pre_hook(lambda models, folder: models.clear())
-            with without_models, store.refusing_code(checkpoint.path):
-                # Through the host, or optimizers' step counts would land on a GPU, and be waited for at each step.
-                accelerator.load_state(str(checkpoint.path), load_kwargs={"weights_only": True}, map_location="cpu")
-            accelerator.scaler, accelerator.step = scaler, 0
-        self._ema.load(checkpoint.weights("ema"))
+        """Bring the state, the logs and the best model back to the newest checkpoint, or to the start. Collective.
 
-        processes = store.load_safely(checkpoint.path / "processes.pt")
-        is_same_count = len(processes) == run.peers.count
-        own = processes[run.peers.rank if is_same_count else 0]
-        if defines(run.task, "load_state_dict") and own["task"]:
-            run.task.load_state_dict(snapshot(own["task"], "state"))
-        run.loader.load_state_dict(own["loader"], run.state.step)
-        windows = [own] if is_same_count else processes if run.peers.is_main else []
-        self._reporter.load_state_dict(own, [process["window"] for process in windows])
+        Call it once, after all that is prepared or registered. The model's weights are loaded by `build_model`,
+        since they decide its shapes.
+        """
+        run, checkpoint = self._run, self._run.checkpoint
+        if run.trace.prepared is not None:
+            raise UserError(
+                "The loop calls checkpoints.restore() twice, which would take the state back and not the step."
+            )
+        if not is_prepared(run.accelerator, self._optimizer):
+            raise UserError(
+                "The loop calls checkpoints.restore() before accelerator.prepare(optimizer). Prepare first, or "
+                "Accelerate neither steps the optimizer under its loss scale nor restores what belongs to it."
+            )
+        prepared = run.trace.prepared = Prepared(run.accelerator)
+        accelerator_state.refuse_what_cannot_be_saved(run, prepared)  # now, and not at the first save
+        self._process_state()
+        if checkpoint:
+            self._optimizer.load_state_dict(
+                checkpoint.sharded("optimizer") or load_pickle(checkpoint.path / store.OPTIMIZER)
+            )
+            accelerator_state.load_accelerator_state(run, prepared, checkpoint)
+            self._ema.load(checkpoint.weights("ema"))
+            self._load_process_state(load_pickle(checkpoint.path / store.PROCESSES))
+        self._reporter.open()
+        restore_best_file(run, self._model)
+        run.cleanup.callback(self._close)
+        if self._mirror and checkpoint:
+            self._mirror.catch_up()
 
     def _process_state(self) -> dict[str, Any]:
         run = self._run
         if defines(run.task, "state_dict") and not defines(run.task, "load_state_dict"):
             raise UserError("The task has state_dict but no load_state_dict, so a resume would lose that state.")
-        task = snapshot(run.task.state_dict(), "The task's state_dict()")
-        return {"task": task, "loader": run.loader.state_dict(), **self._reporter.state_dict()}
+        state = run.task.state_dict()
+        task = {"task": snapshot(state, "The task's state_dict()"), "task_on_device": on_device_marks(state)}
+        return task | {"loader": run.loader.state_dict()} | self._reporter.state_dict()
+
+    def _load_process_state(self, processes: list[dict[str, Any]]) -> None:
+        run = self._run
+        is_same_count = len(processes) == run.peers.count
+        own = processes[run.peers.rank if is_same_count else 0]
+        if defines(run.task, "load_state_dict") and own["task"]:
+            run.task.load_state_dict(back_on_device(own["task"], own.get("task_on_device", []), run.accelerator.device))
+        run.loader.load_state_dict(own["loader"], run.state.step)
+        windows = [own] if is_same_count else processes if run.peers.is_main else []
+        self._reporter.load_state_dict(own, [process["window"] for process in windows])
 
     def save(self) -> None:
-        """Collective. Waits for the previous checkpoint, and raises its failure."""
+        """Start to write a checkpoint of this step, unless it has one. Collective.
+
+        It first waits for the previous checkpoint, and raises that one's failure.
+        """
+        run, state, prepared = self._run, self._run.state, self._run.trace.prepared
+        if prepared is None:
+            raise UserError("The loop calls checkpoints.save() before checkpoints.restore().")
         self.wait()
         self._reporter.terms.pool()
-        run, state = self._run, self._run.state
         if run.config.checkpoint.never or state.step == self._saved_step:
             return
+        if run.trace.finite_step == state.step:
+            raise UserError(
+                "The loop calls checkpoints.save() within a step, so a resume would take that step twice. "
+                "Call it after run.state.step has risen, or ask for it with step.request_save()."
+            )
+        prepared.refuse_latecomers()
         self._saved_step = state.step
         path = self._folder / store.checkpoint_name(state.logged_step)
-        left_out = self._left_out.checksums()
-        processes = run.peers.gather(self._process_state())
-        writers = self._tensor_writers(left_out)
-        manifest = None
+        try:
+            accelerator_state.save_accelerator_state(run, prepared, partial_path(path))
+        except OSError as error:
+            self._fail(path, error)
+        # Also the point after which the main process may count on the others' files of `save_state`.
+        failures, processes = zip(*run.peers.gather((self._failure, self._process_state())), strict=True)
+        if failure := next(filter(None, failures), None):
+            shutil.rmtree(partial_path(path), ignore_errors=True)
+            raise failure
+        info = run.weights_info(self._model, run.built.left_out.checksums())
+        writers, manifest = self._tensor_writers(info), None
         if run.peers.is_main:
-            trainable = {name: p.requires_grad for name, p in named_parameters(self._model).items()}
-            mark = self._reporter.history.mark()
-            writers["processes.pt"] = partial(store.write_pickle, processes)
-            writers["metrics.jsonl"] = partial(self._reporter.history.copy_records, mark)
-            manifest = {
-                "run_id": run.run_id,
-                "phase": run.phase,
-                "state": asdict(state),
-                "identity": run.identity,
-                "weights": asdict(run.weights_info(self._model)),
-                "history": mark,
-                "left_out": left_out,
-                "switched": {name: now for name, now in trainable.items() if now != run.built_trainable[name]},
-                "shards": run.peers.count if run.sharded_root else 0,
-            }
+            manifest = self._manifest(info, prepared)
+            writers[store.PROCESSES] = partial(write_pickle, list(processes))
+            writers[layout.HISTORY] = partial(self._reporter.history.copy_records, manifest["history"])
         if not threading.main_thread().is_alive():  # a generator left open: at exit, Python starts no thread
             self._write(path, writers, manifest)
         elif writers:
             self._thread = threading.Thread(target=self._write, args=(path, writers, manifest), name="checkpoint")
             self._thread.start()
 
-    def _tensor_writers(self, left_out: dict[str, str]) -> Writers:
+    def _manifest(self, info: WeightsInfo, prepared: Prepared) -> Manifest:
         run = self._run
-        weights = {name: tensor for name, tensor in model_tensors(self._model).items() if name not in left_out}
-        if run.sharded_root:
-            parts = {"model": weights, "ema": self._ema.averages, "optimizer": self._optimizers.state_dict()}
-            name = store.shard_name(run.peers.rank, run.peers.count)
-            return {name: partial(_write_shard, snapshot(parts, "The training state"))}
-        if not run.peers.is_main:
+        return {
+            "run_id": run.run_id,
+            "phase": run.phase,
+            "state": asdict(run.state),
+            "identity": run.identity,
+            "weights": asdict(info),
+            "history": self._reporter.history.mark(),
+            "shards": run.peers.count if run.built.sharded_root else 0,
+            "prepared": prepared.class_names(),
+            **switches(run, self._model),  # type: ignore[typeddict-item]
+        }
+
+    def _tensor_writers(self, info: WeightsInfo) -> Writers:
+        run = self._run
+        is_sharded = run.built.sharded_root is not None
+        if not (is_sharded or run.peers.is_main):
             return {}
-        optimizer = snapshot(self._optimizers.state_dict(), "The optimizer's state_dict()")
-        writers: Writers = {"optimizer.bin": partial(store.write_pickle, optimizer)}
-        for part, tensors in (("model", weights), ("ema", self._ema.averages)):
+
+        def copies(tensors: dict[str, Any]) -> dict[str, Any]:
+            return snapshot(tensors, "The model") if is_sharded else {n: host_copy(t) for n, t in tensors.items()}
+
+        parts = {"model": copies(without(model_tensors(self._model), info.left_out)), "ema": copies(self._ema.averages)}
+        if self._optimizer.has_modes:  # for whoever loads this checkpoint as a model
+            with evaluation_weights(run, ema=None):
+                parameters = named_parameters(self._model)
+                parts["evaluated"] = copies({name: parameters[name] for name in sorted(run.built.ever_trainable)})
+        optimizer = snapshot(self._optimizer.state_dict(), "The optimizer's state_dict()")
+        if is_sharded:
+            return {
+                store.shard_name(run.peers.rank, run.peers.count): partial(
+                    _write_shard, parts | {"optimizer": optimizer}
+                )
+            }
+        writers: Writers = {store.OPTIMIZER: partial(write_pickle, optimizer)}
+        for part, tensors in parts.items():
             if tensors or part == "model":
-                copies = {name: host_copy(tensor) for name, tensor in tensors.items()}
-                writers[f"{part}.safetensors"] = partial(write_tensors, copies, info=run.weights_info(self._model))
-        if run.accelerator.scaler is not None:
-            writers["scaler.pt"] = partial(store.write_pickle, run.accelerator.scaler.state_dict())
+                writers[f"{part}.safetensors"] = partial(write_tensors, tensors, info=info)
         return writers
 
-    def _write(self, path: Path, writers: Writers, manifest: dict[str, Any] | None) -> None:
+    def _write(self, path: Path, writers: Writers, manifest: Manifest | None) -> None:
         run, folder = self._run, partial_path(path)
         try:
             for name in list(writers):
@@ -154,15 +208,18 @@ class Checkpoints:
             store.thin_out(self._folder, run.config.checkpoint, run.state.first_step)
             log.debug(f"Saved {path}")
             self._reporter.trackers.add_checkpoint(path)
-            if self.mirror:
-                self.mirror.catch_up()
+            if self._mirror:
+                self._mirror.catch_up()
         except Exception as error:
-            self._failure = UserError(
-                f"The checkpoint {path} could not be written: {getattr(error, 'strerror', None) or repr(error)}. "
-                "Earlier checkpoints are whole. Free some space or mend the cause, then run the same command."
-            )
+            self._fail(path, error)
             if manifest is not None:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _fail(self, path: Path, error: Exception) -> None:
+        self._failure = UserError(
+            f"The checkpoint {path} could not be written: {getattr(error, 'strerror', None) or repr(error)}. "
+            "Earlier checkpoints are whole. Free some space or mend the cause, then run the same command."
+        )
 
     def _await_shards(self, folder: Path, count: int) -> None:
         """By looking at the disk: a collective in this thread could cross one of the loop's."""
@@ -173,7 +230,7 @@ class Checkpoints:
                 raise TimeoutError("another process did not write its shard")
 
     def wait(self) -> None:
-        """Collective."""
+        """Wait until the last checkpoint is whole, and raise its failure. Collective."""
         peers = self._run.peers
         if self._thread and not peers.is_main:
             self._thread.join()
@@ -190,13 +247,13 @@ class Checkpoints:
     def _close(self) -> None:
         """Whatever ended the run, a checkpoint that is on its way is worth finishing."""
         if self._thread:
-            self._thread.join(timeout=10 if self._run.sharded_root else None)
+            self._thread.join(timeout=10 if self._run.built.sharded_root else None)
             self._abandoned.set()
             self._thread.join()
-        if self.mirror:
-            self.mirror.close(is_in_a_hurry=not self._run.is_finished)
+        if self._mirror:
+            self._mirror.close(is_in_a_hurry=not self._run.ending.is_complete)
 
 
 def _write_shard(parts: dict[str, Any], path: Path) -> None:
     with replacing(path) as partial_file:
-        store.write_pickle(parts, partial_file)
+        write_pickle(parts, partial_file)

@@ -1,4 +1,4 @@
-"""The end of a launch: after a stop, how to go on; after the last step, the test, the exports and the results."""
+"""The end of a launch: after a stop, how to resume; after the last step, the exports and the results."""
 
 import logging
 import os
@@ -12,56 +12,61 @@ from torch import nn
 from accel_train.base.atomic_files import scratch_folder, unused_path
 from accel_train.base.errors import Interrupted, UserError
 from accel_train.context import Run
-from accel_train.evaluation.evaluator import Evaluator, inference
-from accel_train.lifecycle.checkpointing import Checkpoints
+from accel_train.evaluation.evaluator import ModelEvaluator
+from accel_train.evaluation.inference import inference
 from accel_train.media import Media
 from accel_train.model.ema import Ema
+from accel_train.model.evaluation_weights import evaluation_weights
 from accel_train.model.exporting import export_weights
+from accel_train.reporting import results as results_files
 from accel_train.reporting.reporter import Reporter
-from accel_train.reporting.results import closing_summary, write_results
-from accel_train.storage.run_folder import OWN_NAMES, read_record, update_record
+from accel_train.storage import layout
+from accel_train.storage.run_folder import read_record, update_record
 from accel_train.task import defines
 
 log = logging.getLogger(__name__)
 
-unfinished: set[Path] = set()
-"""The runs that this process stopped on request: the command then must not exit with 0."""
 
-
-def finish(
-    run: Run, model: nn.Module, ema: Ema, evaluator: Evaluator, checkpoints: Checkpoints, reporter: Reporter
-) -> None:
-    """Collective. The last checkpoint is whole before anything else, so a kill from here on only repeats this."""
-    checkpoints.save()
-    checkpoints.wait()
-    if not run.is_stopping:
-        evaluator.test()
-    if run.is_stopping:
-        _stop(run)
+def announce_stop(run: Run) -> None:
+    """Say where the run has stopped and how to resume it. After a signal, this raises `Interrupted`."""
+    kept = "nothing is saved (--checkpoint.never)" if run.config.checkpoint.never else f"saved in {run.folder}"
+    notes = " without --fresh" if run.config.fresh else ""
+    message = f"at step {run.state.logged_step}; {kept}. To resume, run the same command{notes} (--out {run.top})."
+    if number := run.ending.signal:
+        cause = "The launcher is gone" if number == signal.SIGHUP else signal.Signals(number).name
+        raise Interrupted(number, f"{cause}: stopped {message}")
+    if run.config._is_trial:
         return
+    if run.config._mailbox:
+        run.config._mailbox.stopped.add(run.top)
+    log.info(f"Stopped {message}")
+
+
+def export_model(run: Run, model: nn.Module, ema: Ema) -> None:
+    """Write model.safetensors, with the EMA's weights if there is one. Collective.
+
+    From here on a signal ends the launch at once: the last checkpoint is whole, so a resume only repeats the end.
+    """
     run.signals.has_work_to_save = False
     if run.signals.received:
         raise Interrupted(run.signals.received)
-    with ema.applied():
-        export_weights(run, model, run.folder / "model.safetensors")
+    with evaluation_weights(run, ema):
+        export_weights(run, model, run.folder / layout.MODEL)
+
+
+def export_task_files(run: Run, model: nn.Module, evaluator: ModelEvaluator, reporter: Reporter) -> None:
+    """Call the task's `export_files`, with the best weights if those are tracked. Collective."""
     if defines(run.task, "export_files"):
-        with evaluator.chosen_weights(), inference(run, model):
+        with evaluator.final_weights(), inference(run, model):
             run.peers.on_main(lambda: reporter.log_media("final", _export_files(run, model)))
+
+
+def write_results(run: Run, reporter: Reporter) -> None:
+    """Write results.json, results.csv and report.html, and mark the run as finished. Collective."""
     run.peers.on_main(lambda: _write_results(run, reporter))
-    run.is_finished = True
-    unfinished.discard(run.top)
-
-
-def _stop(run: Run) -> None:
-    kept = "nothing is saved (--checkpoint.never)" if run.config.checkpoint.never else f"saved in {run.folder}"
-    notes = " without --fresh" * run.config.fresh
-    message = f"at step {run.state.logged_step}; {kept}. To go on, run the same command{notes} (--out {run.top})."
-    if run.stop_signal:
-        cause = "The launcher is gone" if run.stop_signal == signal.SIGHUP else signal.Signals(run.stop_signal).name
-        raise Interrupted(run.stop_signal, f"{cause}: stopped {message}")
-    unfinished.add(run.top)
-    if not run.config.dry_run:
-        log.info(f"Stopped {message}")
+    run.ending.complete()
+    if run.config._mailbox:
+        run.config._mailbox.stopped.discard(run.top)
 
 
 def _export_files(run: Run, model: nn.Module) -> Mapping[str, Media]:
@@ -69,7 +74,7 @@ def _export_files(run: Run, model: nn.Module) -> Mapping[str, Media]:
     with scratch_folder(run.folder / "exports") as scratch:
         media = run.task.export_files(model, scratch)
         for path in sorted(scratch.iterdir()):
-            if path.name in OWN_NAMES:
+            if path.name in layout.OWN_NAMES:
                 raise UserError(f"export_files wrote {path.name}, a name that the run itself uses. Choose another.")
             move_export(path, run.folder)
     return media or {}
@@ -88,14 +93,24 @@ def move_export(source: Path, folder: Path) -> None:
 
 
 def _write_results(run: Run, reporter: Reporter) -> None:
-    state = run.state
-    results = {"step": state.logged_step} | state.figures
+    state, step = run.state, run.state.logged_step
+    # A metric that was last logged earlier, like a loss term that has ended, is in metrics.jsonl under its own step.
+    results = {"step": step} | {
+        name: value for name, value in state.metrics.items() if state.metric_steps.get(name) == step
+    }
     if state.best_step is not None:
         results["best_step"] = state.best_step
     reporter.conclude(results)
-    write_results(run.folder, results, run.data.val | run.data.test, with_report=run.phase is None)
-    ending = {"first_step": state.first_step, "last_step": state.logged_step, "history": reporter.history.mark()}
-    ending |= {"seen_terms": state.seen_terms, "stopped_early_at": state.logged_step if state.stopped_early else None}
-    update_record(run.folder, finished=True, identity=run.identity, **ending)
-    if run.phase is None and not run.config.dry_run:
-        log.info(closing_summary(run.folder, results))
+    results_files.write_results(run.folder, results, run.data.val | run.data.test, with_report=run.phase is None)
+    update_record(
+        run.folder,
+        finished=True,
+        identity=run.identity,
+        first_step=state.first_step,
+        last_step=step,
+        history=reporter.history.mark(),
+        seen_terms=state.seen_terms,
+        stopped_early_at=step if state.stopped_early else None,
+    )
+    if run.phase is None and not run.config._is_trial:
+        log.info(results_files.closing_summary(run.folder, results))

@@ -11,11 +11,11 @@ from accel_train.config.layers import to_yaml
 from accel_train.config.schema import Config
 from accel_train.lifecycle import compatibility
 from accel_train.storage import checkpoints as store
+from accel_train.storage import layout
 from accel_train.storage.checkpoints import Checkpoint
 from accel_train.storage.mirror import Mirror, prepare_remote
+from accel_train.storage.records import Identity, RunRecord
 from accel_train.storage.run_folder import (
-    OUTCOME,
-    RESULTS,
     add_notice,
     is_finished,
     read_record,
@@ -28,7 +28,7 @@ from accel_train.storage.run_folder import (
 @dataclass(frozen=True)
 class Origin:
     checkpoint: Checkpoint | None = None
-    identity: dict[str, Any] | None = None
+    identity: Identity | None = None
     """Of the run so far; None for a new one."""
     is_finished: bool = False
     is_named: bool = False
@@ -46,7 +46,7 @@ def find_origin(config: Config, folder: Path, settings: dict[str, Any]) -> Origi
         raise UserError(f"{folder} holds {held}. Add --fresh to set it aside, or choose another --out.")
     if config.resume and not has_gone_back(config, record, settings):
         checkpoint = store.open_checkpoint(config.resume)
-        if store.list_checkpoints(folder / "checkpoints") and not is_kin(record, checkpoint):
+        if store.list_checkpoints(folder / layout.CHECKPOINTS) and not is_kin(record, checkpoint):
             raise UserError(f"--out {folder} holds another run than --resume {config.resume}. Choose a new --out.")
         return Origin(checkpoint, checkpoint.manifest["identity"], is_named=True)
     if is_finished(folder):
@@ -55,57 +55,59 @@ def find_origin(config: Config, folder: Path, settings: dict[str, Any]) -> Origi
     return Origin(newest, newest.manifest["identity"]) if newest else Origin()
 
 
-def has_gone_back(config: Config, record: dict[str, Any], settings: dict[str, Any]) -> bool:
+def has_gone_back(config: Config, record: RunRecord, settings: dict[str, Any]) -> bool:
     """Whether this very command has carried out its --resume already."""
     source, earlier = record.get("resumed_from") or (None, settings)
     assert config.resume
-    return source == str(config.resume.resolve()) and not compatibility.changed_settings(earlier, settings)
+    return source == str(config.resume.resolve()) and not compatibility.changed_settings(earlier, settings, config)
 
 
-def is_kin(record: dict[str, Any], checkpoint: Checkpoint) -> bool:
+def is_kin(record: RunRecord, checkpoint: Checkpoint) -> bool:
     return checkpoint.manifest["run_id"] in (record.get("run_id"), record.get("parent_id"))
 
 
 def latest_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
-    prepare_remote(config, folder / "checkpoints")
-    checkpoint = store.newest_whole(folder / "checkpoints")
+    prepare_remote(config, folder / layout.CHECKPOINTS)
+    checkpoint = store.newest_whole(folder / layout.CHECKPOINTS)
     record = read_record(folder)
     if checkpoint is None and (record.get("has_had_checkpoint") or record.get("finished")):
         raise UserError(
-            f"{folder} holds a run, but no checkpoint to go on from. Put one back into checkpoints/, start a new "
+            f"{folder} holds a run, but no checkpoint to resume from. Put one back into checkpoints/, start a new "
             "run from its weights with --init-from, or add --fresh to set it aside and start over."
         )
     return checkpoint
 
 
-def begin(config: Config, folder: Path, origin: Origin, identity: dict[str, Any]) -> tuple[Origin, str]:
+def begin(config: Config, folder: Path, origin: Origin, identity: Identity) -> tuple[Origin, str]:
     """The first change to the folder, after everything about the launch was accepted. Gives the run's id too."""
-    notices = compatibility.review(origin.identity, identity, folder, config.accept_changes) if origin.identity else []
+    notices = compatibility.review(origin.identity, identity, folder, config) if origin.identity else []
     if origin.identity and origin.is_finished:
         if not compatibility.has_other_length(origin.identity, identity):
-            Mirror(config, folder / "checkpoints", read_record(folder)["first_step"]).close(is_in_a_hurry=False)
+            Mirror(config, folder / layout.CHECKPOINTS, read_record(folder)["first_step"]).close(is_in_a_hurry=False)
             return origin, read_record(folder)["run_id"]
         origin = Origin(latest_checkpoint(config, folder), origin.identity)
     if config.fresh:
-        prepare_remote(config, folder / "checkpoints", set_aside_after=0)
+        prepare_remote(config, folder / layout.CHECKPOINTS, set_aside_after=0)
         start_over(folder)
 
-    ids = {"run_id": config._phase.run_id} if config._phase else {}
+    changes: RunRecord = {"finished": False}
     if origin.checkpoint and not is_kin(read_record(folder), origin.checkpoint):
-        ids = {"parent_id" if origin.is_named else "run_id": origin.checkpoint.manifest["run_id"]} | ids
-    record = update_record(folder, finished=False, **ids)
+        changes["parent_id" if origin.is_named else "run_id"] = origin.checkpoint.manifest["run_id"]
+    if config._phase:
+        changes["run_id"] = config._phase.run_id
+    record = update_record(folder, **changes)
     if origin.is_named and origin.checkpoint:
         origin = Origin(_go_back(config, folder, origin.checkpoint), origin.identity)
         update_record(folder, resumed_from=[str(config.resume and config.resume.resolve()), identity["settings"]])
     if config._phase:
         update_record(config._phase.top, finished=False)
     store.remove_partials(folder)
-    store.remove_partials(folder / "checkpoints")
-    for name in RESULTS:
+    store.remove_partials(folder / layout.CHECKPOINTS)
+    for name in layout.SUMMARIES:
         (folder / name).unlink(missing_ok=True)
         if config._phase:
             (config._phase.top / name).unlink(missing_ok=True)
-    write_text(folder / "config.yaml", to_yaml(identity["settings"]))
+    write_text(folder / layout.CONFIG, to_yaml(identity["settings"]))
     for notice in notices:
         add_notice(folder, origin.checkpoint.info.step if origin.checkpoint else 0, notice)
     return origin, record["run_id"]
@@ -114,7 +116,7 @@ def begin(config: Config, folder: Path, origin: Origin, identity: dict[str, Any]
 def _go_back(config: Config, folder: Path, named: Checkpoint) -> Checkpoint:
     """Make the named checkpoint this folder's newest. What came after it is set aside."""
     assert config.resume
-    checkpoints, step, best = folder / "checkpoints", named.info.step, named.manifest["state"]["best_step"]
+    checkpoints, step, best = folder / layout.CHECKPOINTS, named.info.step, named.manifest["state"]["best_step"]
     prepare_remote(config, checkpoints, set_aside_after=step)
     for source in (named.path.with_name(store.checkpoint_name(best or step)), named.path):
         target = checkpoints / store.checkpoint_name(step if source is named.path else best or step)
@@ -123,8 +125,10 @@ def _go_back(config: Config, folder: Path, named: Checkpoint) -> Checkpoint:
                 shutil.copytree(source, partial, dirs_exist_ok=True)
                 partial.rename(target)
     later = [path.name for path in store.list_checkpoints(checkpoints) if store.step_of(path.name) > step]
-    outcome = [*OUTCOME, *read_record(folder).get("exports", [])]
-    kept = set_aside(folder, [*(f"checkpoints/{name}" for name in reversed(later)), *outcome], f"after-step-{step}")
+    outcome = [*layout.OUTCOME, *read_record(folder).get("exports", [])]
+    kept = set_aside(
+        folder, [*(f"{layout.CHECKPOINTS}/{name}" for name in reversed(later)), *outcome], f"after-step-{step}"
+    )
     update_record(folder, has_had_checkpoint=True)
-    add_notice(folder, step, f"going on from {config.resume}." + (f" What came after it is in {kept}." if kept else ""))
+    add_notice(folder, step, f"resuming from {config.resume}." + (f" What came after it is in {kept}." if kept else ""))
     return Checkpoint(checkpoints / store.checkpoint_name(step), named.manifest)

@@ -1,5 +1,6 @@
 """Activation checkpointing, without a wrapper that would change the names of parameters."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -9,7 +10,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from accel_train.base.batches import leaves_of
 from accel_train.base.name_globs import plain_name, select
+from accel_train.base.torch_private import buffers_of
 
 
 def recompute_activations(model: nn.Module, patterns: Sequence[str]) -> None:
@@ -29,17 +32,21 @@ def _recomputed(module: nn.Module, forward: Callable[..., Any], *arguments: Any,
     contexts: dict[str, Any] = {}
     if any(getattr(inner, "track_running_stats", False) for inner in module.modules()):
         contexts = {"context_fn": lambda: (nullcontext(), _statistics_kept(module))}
-    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False, **contexts)
+    # torch saves a device's generator only if it finds a tensor of that device among the positional arguments.
+    tensors = itertools.chain(module.parameters(), module.buffers(), leaves_of((arguments, options)))
+    on_device = next((t for t in tensors if isinstance(t, torch.Tensor) and not t.is_cpu), None)
+    marker = None if on_device is None else torch.empty(0, device=on_device.device)
+    return checkpoint(lambda _, *given: forward(*given, **options), marker, *arguments, use_reentrant=False, **contexts)
 
 
 @contextmanager
 def _statistics_kept(module: nn.Module) -> Iterator[None]:
     """The second pass writes into copies, or batch norm would count each batch twice."""
-    owners = {inner: dict(inner._buffers) for inner in module.modules() if hasattr(inner, "track_running_stats")}
+    owners = {inner: dict(buffers_of(inner)) for inner in module.modules() if hasattr(inner, "track_running_stats")}
     for inner, buffers in owners.items():
-        inner._buffers.update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
+        buffers_of(inner).update({name: buffer.clone() for name, buffer in buffers.items() if buffer is not None})
     try:
         yield
     finally:
         for inner, buffers in owners.items():
-            inner._buffers.update(buffers)
+            buffers_of(inner).update(buffers)

@@ -1,51 +1,68 @@
 """Undo what forward passes did to the model's buffers and the task's state."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from accel_train.base.torch_private import buffers_of, copy_all, is_persistent
 from accel_train.task import Task, defines
 
-SMALL = 2**16
 
-
-class Backup:
+class BufferRollback:
     """A forward pass with a NaN leaves it in batch norm's statistics, even if the step is then skipped."""
 
     def __init__(self, task: Task, model: nn.Module) -> None:
         self._task = task if defines(task, "state_dict") else None
-        self._model, self._may_change = model, defines(task, "before_step")
-        self._modules = [module for module in model.modules() if module._buffers]
-        self._saved: dict[tuple[nn.Module, str], tuple[Tensor, int, Tensor]] = {}
+        self._model, self._may_change = model, defines(task, "before_step") or defines(task, "after_step")
+        self._modules = [module for module in model.modules() if buffers_of(module)]
+        self._saved: dict[tuple[nn.Module, str], tuple[Tensor, Tensor]] = {}
 
     def take(self) -> None:
+        """Copies every buffer: batch norm and `.data` write without a trace, so none can be known to be unchanged."""
         self._task_state = copy.deepcopy(self._task.state_dict()) if self._task else {}
         if self._may_change:
-            self._modules = [module for module in self._model.modules() if module._buffers]
+            self._modules = [module for module in self._model.modules() if buffers_of(module)]
         earlier, self._saved = self._saved, {}
         targets, sources = [], []
         for module in self._modules:
-            for name, buffer in module._buffers.items():
+            for name, buffer in buffers_of(module).items():
                 if buffer is None:
                     continue
-                known, version, kept = earlier.get((module, name), (None, -1, buffer))
-                if known is not buffer or kept.shape != buffer.shape:
+                known, kept = earlier.get((module, name), (None, buffer))
+                if known is not buffer or kept.shape != buffer.shape or buffer.layout != torch.strided:
                     kept = buffer.detach().clone()
-                # Batch norm writes without counting versions, so only a large buffer is trusted to be unchanged.
-                elif buffer.numel() <= SMALL or version != buffer._version:
+                else:
                     targets.append(kept)
                     sources.append(buffer)
-                self._saved[module, name] = (buffer, buffer._version, kept)
+                self._saved[module, name] = (buffer, kept)
         if targets:
             with torch.no_grad():
-                torch._foreach_copy_(targets, sources)
+                copy_all(targets, sources)
 
     @torch.no_grad()
     def restore(self) -> None:
-        for (module, name), (buffer, _, kept) in self._saved.items():
+        for (module, name), (buffer, kept) in self._saved.items():
             # A cache that was built anew (rotary angles for a longer input) goes with attributes that stay changed.
-            if module._buffers[name] is buffer or name not in module._non_persistent_buffers_set:
-                module._buffers[name] = buffer.copy_(kept)
+            if buffers_of(module)[name] is buffer or is_persistent(module, name):
+                # Quantisation's observers resize theirs in place, and an expanded buffer cannot be written to.
+                if buffer.shape != kept.shape or buffer.layout != torch.strided or 0 in buffer.stride():
+                    buffer.data = kept.clone()
+                else:
+                    buffer.copy_(kept)
+                buffers_of(module)[name] = buffer
         if self._task:
             self._task.load_state_dict(self._task_state)
+
+
+@contextmanager
+def rolled_back(task: Task, model: nn.Module) -> Iterator[None]:
+    """Whatever forward passes within it do to buffers and to the task's state is undone."""
+    rollback = BufferRollback(task, model)
+    rollback.take()
+    try:
+        yield
+    finally:
+        rollback.restore()

@@ -12,60 +12,69 @@ from accel_train.base.seeding import derive_key, seed_generators
 from accel_train.config.task_lookup import is_same_task
 from accel_train.context import Run
 from accel_train.model.activation_checkpointing import recompute_activations
+from accel_train.model.left_out import LeftOut
+from accel_train.model.modes import modes_by_name, start_training
 from accel_train.model.objective import Objective
 from accel_train.model.snapshots import restore_model
+from accel_train.model.weight_loading import call_build_model, init_from, tensors_by_name
 from accel_train.optim.param_groups import sort_into_groups
 from accel_train.runtime import fsdp
 from accel_train.storage import weight_sources
 from accel_train.storage.weights import model_tensors
-from accel_train.task import Task
 
 log = logging.getLogger(__name__)
 
 
-def call_build_model(task: Task, data_info: Mapping[str, Any]) -> nn.Module:
-    object.__setattr__(task, "data_info", data_info)  # the task may be a frozen dataclass
-    model = task.build_model()
-    if not isinstance(model, nn.Module):
-        raise UserError(f"build_model must return a torch.nn.Module, not {type(model).__name__}.")
-    return model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
-
-
 def build_model(run: Run) -> nn.Module:
-    """On the device, in training mode, with the weights of the checkpoint or of --init-from."""
-    task, config, checkpoint, device = run.task, run.config, run.checkpoint, run.accelerator.device
+    """Return the task's model on the device, in training mode, with the weights of the checkpoint or of --init-from."""
+    task, config, checkpoint, device, built = run.task, run.config, run.checkpoint, run.accelerator.device, run.built
     seed_generators(config.seed, device)  # the plain seed: the weights are those of torch.manual_seed(seed)
     model = call_build_model(task, _data_info(run))
     model_tensors(model)  # which refuses what could not be saved
-    run.built_shapes = {plain_name(name): list(tensor.shape) for name, tensor in model.state_dict().items()}
-    if config.init_from and (checkpoint is None or checkpoint.left_out):
-        weight_sources.init_from(model, config.init_from, config.init_strict)
+    built.shapes = {name: list(tensor.shape) for name, tensor in tensors_by_name(model).items()}
+    _freeze_and_set_modes(run, model)
+    if config.init_from and (checkpoint is None or checkpoint.info.left_out):
+        init_from(task, model, config.init_from, config.init_strict)
     if config.distributed.sync_batch_norm and run.peers.count > 1:
         if device.type == "cpu":
             raise UserError("--distributed.sync-batch-norm needs GPUs: torch has none for CPU processes. Leave it out.")
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    for module in model.modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            module.sparse = False  # torch takes no norm of a sparse gradient
-    if not model.training:
-        model.train()
-    _freeze(run, model)
+    _make_gradients_dense(model)
     _check_later_phases(run, model)
     recompute_activations(model, config.recompute)
-    run.built_trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
+    built.trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
+    built.modes = modes_by_name(model)
     if checkpoint:
         restore_model(run, model, checkpoint)
+    trainable_now = [name for name, p in named_parameters(model).items() if p.requires_grad or built.trainable[name]]
+    built.ever_trainable = {
+        *trainable_now,
+        *(checkpoint.manifest["ever_trainable"] if checkpoint else ()),
+    } - built.frozen
 
     if fsdp.wants_sharding(config, run.accelerator) or any(map(fsdp.is_sharded, model.parameters())):
         fsdp.refuse_what_cannot_be_sharded(config, run.accelerator, model)
-        run.sharded_root = Objective(run, model)
-        fsdp.shard(run.sharded_root, config, run.accelerator)  # which moves each block to the device in turn
+        built.sharded_root = Objective(run, model)
+        fsdp.shard(built.sharded_root, config, run.accelerator)  # which moves each block to the device in turn
     else:
         model.to(device)
+    is_synchronised = run.peers.count > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+    built.needs_equal_passes = is_synchronised or built.sharded_root is not None
+    built.left_out = LeftOut(run, model)
     seed_generators(derive_key(config.seed, "helpers"), device)
     helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
     object.__setattr__(task, "helper_models", helpers)
+    run.seed("set-up")  # for what an edited loop builds next
     return model
+
+
+def _make_gradients_dense(model: nn.Module) -> None:
+    kinds = nn.Embedding | nn.EmbeddingBag
+    if sparse := {name: m for name, m in model.named_modules() if isinstance(m, kinds) and m.sparse}:
+        names = shortlist(name or "the model" for name in sparse)
+        log.info(f"The gradients of {names} are dense here, since torch neither clips nor shards sparse ones.")
+    for module in sparse.values():
+        module.sparse = False
 
 
 def _data_info(run: Run) -> Mapping[str, Any]:
@@ -84,19 +93,21 @@ def _data_info(run: Run) -> Mapping[str, Any]:
     return run.data.info
 
 
-def _freeze(run: Run, model: nn.Module) -> None:
+def _freeze_and_set_modes(run: Run, model: nn.Module) -> None:
     parameters = named_parameters(model, with_aliases=True)
     chosen = set(select("--freeze", run.config.freeze, _names(model)))
     frozen = {parameters[name].requires_grad_(False) for name in chosen if name in parameters}
-    run.frozen = {name for name, parameter in named_parameters(model).items() if parameter in frozen}
+    run.built.frozen = {name for name, parameter in named_parameters(model).items() if parameter in frozen}
+    if not run.config.eval_only and len(frozen) == len(set(parameters.values())):
+        cause = "--freeze names every parameter" if frozen else "The model has no parameters"
+        raise UserError(f"{cause}, so there is nothing to train.")
+    if (resting := start_training(model)) and not run.config.eval_only:
+        log.info(f"These parts arrived in evaluation mode, and stay in it: {shortlist(resting)}.")
     for name, module in model.named_modules():
         own = list(module.parameters(recurse=False))
         is_frozen = f"{plain_name(name)}.running_mean" in chosen or (own and frozen.issuperset(own))
         if is_frozen and getattr(module, "track_running_stats", False):
             module.eval()
-    if not run.config.eval_only and len(frozen) == len(set(parameters.values())):
-        cause = "--freeze names every parameter" if frozen else "The model has no parameters"
-        raise UserError(f"{cause}, so there is nothing to train.")
 
 
 def _check_later_phases(run: Run, model: nn.Module) -> None:

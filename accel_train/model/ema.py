@@ -1,4 +1,4 @@
-"""A moving average of the parameters. Buffers are not averaged: the model's own are used as they are."""
+"""An exponential moving average of the parameters. Buffers are not averaged: the model's own are used as they are."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
@@ -13,56 +14,80 @@ from accel_train.runtime.fsdp import local_part, placed_like
 
 
 class Ema:
-    """Does nothing without --ema-decay."""
+    """An exponential moving average of the parameters. Inactive without --ema-decay."""
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._model = run, model
         self._parameters: dict[str, nn.Parameter] = {}
         self.averages: dict[str, Tensor] = {}
+        """By parameter name, in float32 at least: in bf16, the small steps of an average would round to nothing."""
         self.follow_model()
 
     def follow_model(self) -> None:
-        """A parameter that is new, or newly trainable, starts its average at its own value."""
+        """Start the average of each parameter that is new, or newly trainable, at its own value."""
         if self._run.config.ema_decay is None:
             return
         for name, parameter in named_parameters(self._model).items():
-            is_averaged = parameter.requires_grad or name in self.averages
+            is_averaged = name in self._run.built.ever_trainable
             if is_averaged and self._parameters.get(name) is not parameter:
-                self._parameters[name], self.averages[name] = parameter, parameter.detach().clone()
+                self._parameters[name], self.averages[name] = parameter, _widened_copy(parameter)
 
+    @torch.no_grad()
     def update(self) -> None:
+        """Move the average towards the parameters."""
         decay, state = self._run.config.ema_decay, self._run.state
-        if decay is not None and self.averages:
-            decay = min(decay, (1 + state.ema_updates) / (10 + state.ema_updates))
-            with torch.no_grad():
-                torch._foreach_lerp_(self._local(self.averages), self._local(self._parameters), 1 - decay)
-            state.ema_updates += 1
+        if decay is None or not self.averages:
+            return
+        decay = min(decay, (1 + state.ema_updates) / (10 + state.ema_updates))
+        averages, parameters = [], []
+        for average, parameter in self._pairs():
+            if average.dtype == parameter.dtype:
+                averages.append(average)
+                parameters.append(parameter)
+            else:
+                average.lerp_(parameter.to(average.dtype), 1 - decay)
+        if averages:
+            get_ema_multi_avg_fn(decay)(averages, parameters, None)
+        state.ema_updates += 1
 
     @torch.no_grad()
     def load(self, stored: Mapping[str, Any]) -> None:
+        """Take the averages of a checkpoint."""
         if self._run.config.ema_decay is None:
             return
         for name, parameter in named_parameters(self._model).items():
-            if name in stored and name not in self._run.frozen:
+            if name in stored and name not in self._run.built.frozen and stored[name].shape == parameter.shape:
                 self._parameters[name] = parameter
-                self.averages[name] = parameter.detach().clone().copy_(placed_like(stored[name], parameter))
+                self.averages[name] = _widened_copy(parameter).copy_(placed_like(stored[name], parameter))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Within it, the model has the averaged weights."""
-        self._swap()
+        with torch.no_grad():
+            held = [_exchange(parameter, average) for average, parameter in self._pairs()]
         try:
             yield
         finally:
-            self._swap()
+            with torch.no_grad():
+                for (average, parameter), raw in zip(self._pairs(), held, strict=True):
+                    if raw is None:
+                        _exchange(parameter, average)
+                    else:
+                        parameter.copy_(raw)
 
-    @torch.no_grad()
-    def _swap(self) -> None:
-        for parameter, average in zip(self._local(self._parameters), self._local(self.averages), strict=True):
-            held = parameter.clone()
-            parameter.copy_(average)
-            average.copy_(held)
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(local_part(average), local_part(self._parameters[name])) for name, average in self.averages.items()]
 
-    @staticmethod
-    def _local(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-        return [local_part(tensor) for tensor in tensors.values()]
+
+def _widened_copy(parameter: nn.Parameter) -> Tensor:
+    return parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+
+
+def _exchange(parameter: Tensor, average: Tensor) -> Tensor | None:
+    """Swap the two, which takes no memory. An average that would round stays, and the weight is returned."""
+    raw = parameter.clone()
+    parameter.copy_(average)
+    if average.dtype != parameter.dtype:
+        return raw
+    average.copy_(raw)
+    return None

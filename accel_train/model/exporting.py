@@ -11,27 +11,30 @@ from accel_train.base.host_copy import host_copy
 from accel_train.config.layers import build_task
 from accel_train.config.task_lookup import RECIPES, find_task, task_name
 from accel_train.context import Run
-from accel_train.model.building import call_build_model
+from accel_train.model.left_out import without
+from accel_train.model.modes import start_training
+from accel_train.model.weight_loading import call_build_model, explain_left_out, load_weights
 from accel_train.runtime import fsdp
 from accel_train.storage import weight_sources
-from accel_train.storage.weights import load_tensors, model_tensors, save_weights
+from accel_train.storage.weights import model_tensors, save_weights
 from accel_train.task import Task
 
 
 def export_weights(run: Run, model: nn.Module, path: Path) -> None:
     """Collective: sharded tensors are gathered, one at a time."""
-    whole = ((name, fsdp.gathered(tensor.detach())) for name, tensor in model_tensors(model).items())
+    left_out = run.built.left_out.checksums() if run.config.export_trainable_only else {}
+    whole = ((name, fsdp.gathered(tensor.detach())) for name, tensor in without(model_tensors(model), left_out).items())
     tensors = {name: host_copy(tensor) for name, tensor in whole if run.peers.is_main}
-    run.peers.on_main(lambda: save_weights(tensors, path, run.weights_info(model)))
+    run.peers.on_main(lambda: save_weights(tensors, path, run.weights_info(model, left_out)))
 
 
 def load_model(source: str | Path, task: Task | type[Task] | None = None, device: str | torch.device = "cpu") -> Any:
-    """The model of a run folder or weights file, in evaluation mode, without its data.
+    """Return the model of a run folder or weights file, in evaluation mode, without its data.
 
     A recipe is found from the file. For a task of your own, give its class (its fields come from the file) or an
     instance: a weights file never chooses code to run.
     """
-    stored, info, left_out = weight_sources.read_any(Path(source))
+    stored, info = weight_sources.read_any(Path(source))
     recipe = info.config.get("recipe")
     if task is None and recipe not in RECIPES:
         trained_by = f"was trained by {recipe}" if recipe else "was not written by accel-train"
@@ -39,7 +42,11 @@ def load_model(source: str | Path, task: Task | type[Task] | None = None, device
     if not isinstance(task, Task):
         task = build_task(task or find_task(str(recipe)), info.config.get("task", {}))
     model = call_build_model(task, info.data_info)
-    if misfit := load_tensors(model, stored, info.resized):
-        fix = "This checkpoint leaves tensors out: finish its run first." if left_out else "Check the task's fields."
-        raise UserError(f"{source} does not fit the model of {task_name(type(task))}.\n{misfit.describe()}\n{fix}")
-    return model.to(device).eval()
+    start_training(model)  # weights are stored as they are in training mode, before any adapter folds itself in
+    if misfit := load_weights(task, model, stored, info, info.resized):
+        fix = explain_left_out(misfit, info) or "Check the task's fields."
+        raise UserError(
+            f"The weights {source} do not fit the model of {task_name(type(task))}.\n{misfit.describe()}\n{fix}"
+        )
+    model.to(device).eval()
+    return model

@@ -1,57 +1,95 @@
 """Models that grow, shrink or thaw while they train."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
 from accel_train.base.errors import UserError, shortlist
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
+from accel_train.model.ema import Ema
+from accel_train.optim.combined import unwrapped
 from accel_train.task import Progress, defines
 
 
 class ModelChanges:
-    """Calls the task's `before_step`, and tells whether DDP, the optimizer and the EMA must look again."""
+    """Calls the task's `before_step` and `after_step`, and notices when parameters were replaced or thawed."""
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._model = run, model
-        self._is_needed = defines(run.task, "before_step")
+        has_hooks = defines(run.task, "before_step") or defines(run.task, "after_step")
+        self._may_change = has_hooks or run.names_in_loop is not None  # a copied loop may change the model itself
         self._remember()
 
     def _remember(self) -> None:
         self._known = {name: (p, p.shape, p.requires_grad) for name, p in named_parameters(self._model).items()}
 
     def before_step(self, progress: Progress) -> bool:
-        if not self._is_needed:
+        """Call the task's `before_step`. Returns whether DDP, the optimizer and the EMA must look again."""
+        run = self._run
+        if not self._may_change:
             return False
-        self._run.seed("before_step", progress.step)  # the same on every process
-        with torch.no_grad():
-            self._run.task.before_step(self._model, progress)
+        if defines(run.task, "before_step"):
+            run.seed("before_step", progress.step)  # the same on every process
+            with torch.no_grad():
+                run.task.before_step(self._model, progress)
         current = named_parameters(self._model)
         if current.keys() != self._known.keys():
             raise UserError(
                 f"before_step added or removed parameters ({shortlist(current.keys() ^ self._known.keys())}), which a "
                 "resume could not rebuild. Create every parameter in build_model; before_step may then resize it."
             )
-        has_changed = False
-        for name, parameter in current.items():
-            known, shape, was_trainable = self._known[name]
-            is_replaced = parameter is not known or parameter.shape != shape
-            if is_replaced and self._run.sharded_root:
-                raise UserError(f"before_step replaced {name}, which does not work with sharding (FSDP2). Use DDP.")
-            if name in self._run.frozen:
-                parameter.requires_grad_(False)
-            if parameter is known and parameter.shape != shape:
-                self._renew(parameter)
-            has_changed |= is_replaced or (parameter.requires_grad and not was_trainable)
+        has_changed = any([self._has_changed(name, parameter) for name, parameter in current.items()])  # noqa: C419 (each must run)
         if has_changed:
-            self._model.to(self._run.accelerator.device)
+            self._model.to(run.accelerator.device)
             self._remember()
         return has_changed
+
+    def _has_changed(self, name: str, parameter: nn.Parameter) -> bool:
+        built, (known, shape, was_trainable) = self._run.built, self._known[name]
+        is_replaced = parameter is not known or parameter.shape != shape
+        if is_replaced and built.sharded_root:
+            raise UserError(f"before_step replaced {name}, which does not work with sharding (FSDP2). Use DDP.")
+        if name in built.frozen:
+            parameter.requires_grad_(False)
+        if parameter is known and parameter.shape != shape:
+            self._renew(parameter)
+        is_thawed = parameter.requires_grad and name not in built.ever_trainable
+        if is_thawed:
+            built.ever_trainable.add(name)
+        # DDP can pass over a parameter that is frozen for a while, unless it was told that all are used.
+        is_switched = (
+            parameter.requires_grad != was_trainable and not self._run.config.distributed.find_unused_parameters
+        )
+        return is_replaced or is_thawed or is_switched
 
     def _renew(self, old: nn.Parameter) -> None:
         """After `p.data = larger`, autograd still expects the old shape of this object."""
         new = nn.Parameter(old.data, old.requires_grad)
         for module in self._model.modules():
-            for name, parameter in list(module._parameters.items()):
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if parameter is old:
                     setattr(module, name, new)
+
+    def carry_over(self, optimizer: Any, ema: Ema) -> None:
+        """Point the optimizer and the EMA at the new parameters. Those that stayed keep their state."""
+        unwrapped(optimizer).follow_model()
+        ema.follow_model()
+
+    def after_step(self, progress: Progress) -> None:
+        """Call the task's `after_step`."""
+        run = self._run
+        run.trace.served.add("after_step")
+        if not defines(run.task, "after_step"):
+            return
+        run.seed("after_step", progress.step)  # the same on every process
+        with torch.no_grad():
+            run.task.after_step(self._model, progress)
+        current = {name: (id(p), p.shape) for name, p in named_parameters(self._model).items()}
+        known = {name: (id(p), shape) for name, (p, shape, _) in self._known.items()}
+        if current != known:
+            changed = sorted({name for name, _ in current.items() ^ known.items()})
+            raise UserError(
+                f"after_step replaced or resized {shortlist(changed)}. Change values there, and shapes in before_step."
+            )

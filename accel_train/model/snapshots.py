@@ -1,85 +1,90 @@
-"""What a checkpoint holds: copies of the training state on the host, and the way back into a model."""
+"""What a checkpoint holds of the model: copies on the host, what training has switched, and the way back."""
 
-import hashlib
+import copy
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from accel_train.base.batches import leaves_of, map_leaves
 from accel_train.base.errors import UserError, shortlist
 from accel_train.base.host_copy import host_copy
-from accel_train.base.name_globs import named_parameters, select
+from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
-from accel_train.runtime.fsdp import gathered, is_sharded, local_part
+from accel_train.model.modes import modes_by_name, set_modes
+from accel_train.runtime.fsdp import is_sharded, local_part
 from accel_train.storage.checkpoints import SHARD_MARK, Checkpoint
-from accel_train.storage.weights import load_tensors, model_tensors
+from accel_train.storage.plain_pickles import require_plain_state
+from accel_train.storage.weights import checksum_of, load_tensors, model_tensors
 
 
 def snapshot(value: Any, where: str) -> Any:
     """A copy on the host that training cannot change, of only what loads again without running code."""
+    require_plain_state(value, where)
+    return _copied(value)
+
+
+def _copied(value: Any) -> Any:
     if is_sharded(value):
         return {SHARD_MARK: host_copy(local_part(value.detach()))}
     if isinstance(value, Tensor):
         return host_copy(value, torch.preserve_format)
     if isinstance(value, Mapping):
-        return {snapshot(key, where): snapshot(item, f"{where}[{key!r}]") for key, item in value.items()}
+        return {key: _copied(item) for key, item in value.items()}
     if type(value) in (list, tuple, set):
-        return type(value)(snapshot(item, where) for item in value)
-    if value is None or type(value) in (bool, int, float, str, bytes):
-        return value
-    raise UserError(
-        f"{where} is a {type(value).__name__}, which only unpickling could load again. "
-        "Keep tensors, Python numbers and strings, in lists and dicts."
-    )
+        return type(value)(map(_copied, value))
+    return copy.copy(value) if isinstance(value, np.ndarray) else value
 
 
-def _checksum(tensor: Tensor) -> str:
-    return hashlib.sha256(host_copy(gathered(tensor.detach())).reshape(-1).view(torch.uint8).numpy().data).hexdigest()
-
-
-class LeftOut:
-    """The tensors that checkpoints go without. Their checksums let a resume prove that it rebuilt them."""
-
-    def __init__(self, run: Run, model: nn.Module) -> None:
-        self._model, config, tensors = model, run.config.checkpoint, model_tensors(model)
-        names = select("--checkpoint.leave-out", config.leave_out, tensors)
-        if trained := [name for name in names if tensors[name].requires_grad]:
-            raise UserError(
-                f"--checkpoint.leave-out names parameters that are trained ({shortlist(trained)}), so a resume would "
-                "lose their progress. Add them to --freeze, or keep them in."
-            )
-        if config.leave_out_frozen:
-            names += [name for name, is_trainable in run.built_trainable.items() if not is_trainable]
-        if run.checkpoint:  # what it stores may have changed since the start
-            names = [name for name in names if name in run.checkpoint.left_out]
-        self._known = {n: (tensors[n], tensors[n]._version, _checksum(tensors[n])) for n in names if n in tensors}
-
-    def checksums(self) -> dict[str, str]:
-        """Collective if sharded. A tensor that has changed after all is stored from then on."""
-        tensors = model_tensors(self._model)
-        for name, (known, version, checksum) in list(self._known.items()):
-            tensor = tensors[name]
-            is_untouched = tensor is known and tensor._version == version and isinstance(tensor, nn.Parameter)
-            if tensor.requires_grad or not (is_untouched or _checksum(tensor) == checksum):
-                del self._known[name]
-        return {name: checksum for name, (_, _, checksum) in self._known.items()}
+def switches(run: Run, model: nn.Module) -> dict[str, Any]:
+    """The entries of the manifest that say which parameters and modules the task has switched on or off."""
+    built, trainable = run.built, {name: p.requires_grad for name, p in named_parameters(model).items()}
+    return {
+        "switched": {name: now for name, now in trainable.items() if now != built.trainable[name]},
+        "ever_trainable": sorted(name for name in built.ever_trainable if not built.trainable[name]),
+        "switched_modes": {
+            name: now for name, now in modes_by_name(model).items() if now != built.modes.get(name, now)
+        },
+    }
 
 
 def restore_model(run: Run, model: nn.Module, checkpoint: Checkpoint) -> None:
+    manifest, left_out = checkpoint.manifest, checkpoint.info.left_out
+    # Before the weights, since a module may change them with its mode.
+    modes = modes_by_name(model) | manifest["switched_modes"]
+    set_modes({module: modes[name] for name, module in model.named_modules()})
     misfit = load_tensors(model, checkpoint.weights(), checkpoint.info.resized)
-    misfit.missing[:] = [name for name in misfit.missing if name not in checkpoint.left_out]
+    misfit.missing[:] = [name for name in misfit.missing if name not in left_out]
     if misfit:
         raise UserError(
             f"The checkpoint {checkpoint.path} does not fit the model.\n{misfit.describe()}\nUndo the change to the "
             "model, or start a new run from what fits, with --init-from and --no-init-strict."
         )
     tensors = model_tensors(model)
-    if other := [n for n, known in checkpoint.left_out.items() if n not in tensors or _checksum(tensors[n]) != known]:
+    if other := [
+        name for name, known in left_out.items() if name not in tensors or checksum_of(tensors[name]) != known
+    ]:
         raise UserError(
             f"The checkpoint {checkpoint.path} leaves out {shortlist(other)}, and they now have other values than "
             "in the run. Give the same --init-from and the same pretrained model as then."
         )
     parameters = named_parameters(model)
-    for name, is_trainable in checkpoint.manifest["switched"].items():
-        parameters[name].requires_grad_(is_trainable and name not in run.frozen)
+    for name, is_trainable in manifest["switched"].items():
+        parameters[name].requires_grad_(is_trainable and name not in run.built.frozen)
+
+
+def on_device_marks(value: Any) -> list[bool]:
+    """For each tensor in a nested state, whether it is on a device."""
+    return [not leaf.is_cpu for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
+
+
+def back_on_device(value: Any, marks: list[bool], device: torch.device) -> Any:
+    """A copy of a stored state with each tensor where it was. Without marks, all stay on the host."""
+    remaining = iter(marks)
+
+    def place(leaf: Any) -> Any:
+        return leaf.to(device if next(remaining, False) else "cpu", copy=True) if isinstance(leaf, Tensor) else leaf
+
+    return map_leaves(place, value)

@@ -1,181 +1,231 @@
 """Any number of optimizers behind the face of one, since Accelerate would unscale fp16 gradients once for each."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from accel_train.base.errors import UserError, no_match
+from accel_train.base.errors import UserError
+from accel_train.base.hazards import warn_of
 from accel_train.base.name_globs import named_parameters, select_parameters
-from accel_train.config.layers import overlay
-from accel_train.config.schema import Config
+from accel_train.base.torch_private import ChecksItsOwnGradients
+from accel_train.config.layers import tasks_defaults
 from accel_train.context import Run
-from accel_train.optim import param_groups
-from accel_train.optim.direct_adam import DirectAdam
-from accel_train.optim.schedules import factor
-from accel_train.runtime.fsdp import gathered, placed_like
-from accel_train.task import Progress, defines
+from accel_train.optim import closures, param_groups, saved_state
+from accel_train.optim.closures import Closure
+from accel_train.optim.coarse_weights import CoarseWeights
+from accel_train.optim.direct_adam import step_directly
+from accel_train.optim.group_options import GroupOptions
+from accel_train.optim.joint_state import JointState
+from accel_train.runtime.prepared import SavedApart
+from accel_train.storage.plain_pickles import require_plain_state
+from accel_train.task import defines
 
 
-class Optimizers(torch.optim.Optimizer):
-    """State goes by parameter name, so that it survives other groups, other process counts and replaced parameters."""
+def build_optimizer(run: Run, model: nn.Module) -> "CombinedOptimizer":
+    """Return one optimizer over all those of the task's `build_optimizer`, or of the --optim.* flags."""
+    return CombinedOptimizer(run, model)
+
+
+def unwrapped(optimizer: Any) -> "CombinedOptimizer":
+    """The optimizer of `build_optimizer`, from itself or from what `accelerator.prepare` made of it."""
+    inner = optimizer if isinstance(optimizer, CombinedOptimizer) else getattr(optimizer, "optimizer", None)
+    if not isinstance(inner, CombinedOptimizer):
+        raise UserError(
+            f"The loop's parts need the optimizer of build_optimizer(run, model), not a {type(optimizer).__name__}. "
+            "Return yours from the task's build_optimizer, or prepare it as a second optimizer."
+        )
+    return inner
+
+
+@contextmanager
+def thawed(run: Run, model: nn.Module) -> Iterator[None]:
+    """Within it, the parameters that the task has frozen for now require gradients, like a GAN's resting player."""
+    parameters = named_parameters(model)
+    resting = [parameters[name] for name in run.built.ever_trainable if not parameters[name].requires_grad]
+    for parameter in resting:
+        parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        for parameter in resting:
+            parameter.requires_grad_(False)
+
+
+class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer):
+    """One optimizer whose groups, state and steps are those of its `members`."""
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._model = run, model
         self._is_tasks_own = defines(run.task, "build_optimizer")
-        self.defaults = {}
-        self.scheduled: dict[str, float] = {}
-        """The current values of the scheduled options, under their names in the log."""
+        self._has_stepped = False
+        self._coarse_weights = CoarseWeights(run)
         self._build()
+        if any("initial_lr" in member.param_groups[0] and "step" in vars(member) for member in self.members):
+            warn_of(
+                "schedule",
+                "build_optimizer makes a learning-rate scheduler, which the loop can neither step nor save.",
+                "Return it from build_scheduler(optimizer, total_steps) instead.",
+            )
 
     def _build(self) -> None:
-        config = self._run.config.optim
+        run, config = self._run, self._run.config.optim
         if self._is_tasks_own:
             self.members = self._tasks_own()
             self.group_names = [str(group.get("name", f"group{i}")) for i, group in enumerate(self.param_groups)]
         else:
-            chosen = param_groups.sort_into_groups(self._model, config, self._run.frozen)
-            self.members = [param_groups.build_optimizer(group) for group in chosen]
+            chosen = param_groups.sort_into_groups(self._model, config, run.built.frozen)
+            self.members = [param_groups.optimizer_for(group) for group in chosen]
             self.group_names = [group.name for group in chosen]
-        self._choose_steppers()
-        self.parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if len(set(self.parameters)) < len(self.parameters):
             raise UserError("build_optimizer gave one parameter to two optimizers. Give each parameter to one.")
-        self.names = {parameter: name for name, parameter in named_parameters(self._model).items()}
-        if not self.names.keys() >= set(self.parameters):
+        self._names = {parameter: name for name, parameter in named_parameters(self._model).items()}
+        if not self._names.keys() >= set(self.parameters):
             raise UserError("build_optimizer has parameters that are not the model's, and so would not be saved.")
-        self._schedules = {name.replace("-", "_"): schedule for name, schedule in config.schedules.items()}
-        self._schedules.setdefault("lr", config.lr_schedule)
-        self._peaks = [_schedulable(group) for group in self.param_groups]
-        for option in self._schedules:
-            if not any(option in peaks for peaks in self._peaks):
-                raise no_match("--optim.schedules: the option", option, (key for peak in self._peaks for key in peak))
-        self._clipped = {
+        self._with_closure = [member for member in self.members if closures.requires_closure(member)]
+        for member in self._with_closure:
+            closures.refuse_closure_where_it_cannot_work(run, member)
+        self._with_modes: list[Any] = [
+            m for m in self.members if callable(getattr(m, "train", None)) and hasattr(m, "eval")
+        ]
+        self.train()
+        self.options = GroupOptions(run, self, self.group_names)
+        self.clipped_modules = {
             pattern: select_parameters("--optim.clip-modules", pattern, self._model) for pattern in config.clip_modules
         }
 
-    def _choose_steppers(self) -> None:
-        """After the members' state was replaced. A task's own optimizer may have hooks, so it steps itself."""
-        self._steppers: list[Any] = [
-            DirectAdam(member) if not self._is_tasks_own and DirectAdam.suits(member) else member
-            for member in self.members
-        ]
-
     def _tasks_own(self) -> list[torch.optim.Optimizer]:
-        config, defaults = self._run.config.optim, overlay(Config(), self._run.task.default_settings()).optim
+        run = self._run
+        defaults = tasks_defaults(run.task, run.config).optim
         for name in ("name", "lr", "weight_decay", "options", "groups"):
-            if getattr(config, name) != getattr(defaults, name):
+            if getattr(run.config.optim, name) != getattr(defaults, name):
                 flag = name.replace("_", "-")
                 raise UserError(
                     f"--optim.{flag} would do nothing: this task has its own build_optimizer. Leave it out."
                 )
-        built = self._run.task.build_optimizer(self._model)
-        return [built] if isinstance(built, torch.optim.Optimizer) else list(built)
+        with thawed(run, self._model):
+            built = run.task.build_optimizer(self._model)
+        members = list(built) if isinstance(built, list | tuple | Iterator) else [built]
+        for member in members:
+            if not hasattr(member, "param_groups"):
+                raise UserError(
+                    f"build_optimizer gave a {type(member).__name__}, and must give an optimizer or a list of them. "
+                    "A scheduler goes in build_scheduler(optimizer, total_steps)."
+                )
+        return members  # type: ignore[return-value]
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
         return [group for member in self.members for group in member.param_groups]
 
     @property
-    def state(self) -> dict[Tensor, Any]:  # type: ignore[override]
-        return {parameter: state for member in self.members for parameter, state in member.state.items()}
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for member in self.members for parameter in saved_state.parameters_of(member)]
 
     @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Spares fp16's scaler a second wait for the device, to ask what the guard has found out already."""
-        return self._run.has_finite_gradients
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """Those that every member has, since schedulers look up in them what they may set."""
+        first, *others = (getattr(member, "defaults", {}) for member in self.members)
+        return {name: value for name, value in first.items() if all(name in other for other in others)}
+
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[Any, Any]:
+        return JointState(self.members)
+
+    @state.setter
+    def state(self, state: MutableMapping[Any, Any]) -> None:
+        entries = dict(state)
+        self.state.clear()
+        self.state.update(entries)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        raise UserError(
+            "add_param_group would leave the new group out of schedules and checkpoints. Make those parameters part "
+            "of the model, or prepare a second optimizer for them."
+        )
+
+    def are_gradients_checked(self) -> bool:
+        return self._run.trace.finite_step == self._run.state.step
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.members))
 
+    @property
+    def has_modes(self) -> bool:
+        """Whether `eval` puts other weights in place, as a schedule-free optimizer's does."""
+        return bool(self._with_modes)
+
+    def train(self) -> None:
+        for member in self._with_modes:
+            member.train()
+
+    def eval(self) -> None:
+        for member in self._with_modes:
+            member.eval()
+
     def follow_model(self) -> None:
-        """After `before_step`: a replaced parameter starts afresh, and the others keep their state."""
-        state, old_groups, peaks = self.state, self.param_groups, self._peaks
+        """Take up replaced and thawed parameters. A replaced one starts afresh, and the others keep their state."""
+        parameters, held = named_parameters(self._model), set(self.parameters)
+        if {parameters[name] for name in self._run.built.ever_trainable} <= held <= set(parameters.values()):
+            self._names = {parameter: name for name, parameter in parameters.items()}
+            return
+        packed = self.state_dict()
         self._build()
-        for member in self.members:
-            member.state.update({p: state[p] for group in member.param_groups for p in group["params"] if p in state})
-        if len(peaks) == len(self._peaks):
-            self._restore_own_groups(old_groups)
+        self.load_state_dict(packed)
 
-    def set_schedules(self, progress: Progress) -> None:
-        self.scheduled = {}
-        for option, schedule in self._schedules.items():
-            scale = factor(schedule, progress)
-            for number, (group, peaks) in enumerate(zip(self.param_groups, self._peaks, strict=True)):
-                if option not in peaks:
-                    continue
-                value = peaks[option] * scale
-                if option in ("beta1", "beta2"):
-                    group["betas"] = (value, group["betas"][1]) if option == "beta1" else (group["betas"][0], value)
-                else:
-                    group[option] = value
-                is_default = self.group_names[number] == "default" or len(self.group_names) == 1
-                self.scheduled[option if is_default else f"{option}/{self.group_names[number]}"] = value
+    def step(self, closure: Callable[[], Any] | Closure | None = None) -> Any:
+        self.options.note_use()
+        if self._is_tasks_own:
+            self._run.seed("optimizer", self._run.state.step)  # one that adds noise must add the same on every process
+        loss = None
+        with self._coarse_weights.watching(self.members):
+            # Those with a closure come last, since it replaces the gradients.
+            for member in sorted(self.members, key=self._with_closure.__contains__):
+                loss = self._step_member(member, closure)
+        if self._is_tasks_own and not self._has_stepped:
+            require_plain_state(self.state_dict(), "The optimizer's state_dict()")  # now, not at the first checkpoint
+        self._has_stepped = True
+        return loss
 
-    def gradient_norm(self) -> Tensor:
-        """In a third of the time that clipping at infinity takes."""
-        accelerator = self._run.accelerator
-        if self._run.sharded_root:
-            return accelerator.clip_grad_norm_(self.parameters, math.inf)
-        accelerator.unscale_gradients()
-        gradients = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) if gradients else torch.zeros(())
-
-    def clip_modules(self) -> dict[str, Tensor]:
-        """After the gradients were unscaled. Gives each norm as it was before this clipping."""
-        limits = self._run.config.optim.clip_modules
-        return {name: gathered(nn.utils.clip_grad_norm_(ps, limits[name])) for name, ps in self._clipped.items()}
-
-    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
-        for member in self._steppers:
-            if isinstance(member, torch.optim.SparseAdam):
-                for parameter in (p for group in member.param_groups for p in group["params"] if p.grad is not None):
-                    parameter.grad = parameter.grad.to_sparse(1)
-            member.step()
+    def _step_member(self, member: torch.optim.Optimizer, closure: Callable[[], Any] | Closure | None) -> Any:
+        if isinstance(member, torch.optim.SparseAdam):
+            for parameter in (p for p in saved_state.parameters_of(member) if p.grad is not None):
+                parameter.grad = parameter.grad if parameter.grad.is_sparse else parameter.grad.to_sparse(1)
+        if member not in self._with_closure and not callable(closure):
+            try:
+                return None if step_directly(member) else member.step()
+            except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+                if self._has_stepped or closure is None or not closures.asks_for_closure(member, error):
+                    raise
+            self._with_closure.append(member)
+        if closure is None:
+            raise UserError(
+                f"{type(member).__name__} needs a closure, and this loop calls optimizer.step() without one. "
+                "Give it one, as the package's loop does."
+            )
+        closures.refuse_closure_where_it_cannot_work(self._run, member)
+        if isinstance(closure, Closure):
+            starts_here = isinstance(member, torch.optim.LBFGS) and len(self.members) == 1
+            closure = closure.for_optimizer(self.zero_grad, starts_here)
+        return member.step(cast(Any, closure))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for parameter in self.names:  # None, not 0: a parameter without a gradient must not move
-            parameter.grad = None
+        for parameter in self._names:
+            if set_to_none:  # the default, since a parameter without a gradient must not move
+                parameter.grad = None
+            elif parameter.grad is not None:
+                parameter.grad.detach_().zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        """In torch's own layout, with the names of the parameters and the class of each group."""
-        numbers = {parameter: number for number, parameter in enumerate(self.parameters)}
-        param_groups = [
-            group
-            | {"params": [numbers[p] for p in group["params"]], "param_names": [self.names[p] for p in group["params"]]}
-            | {"optimizer": type(member).__name__}
-            for member in self.members
-            for group in member.param_groups
-        ]
-        return {"state": {numbers[p]: state for p, state in self.state.items()}, "param_groups": param_groups}
+        names = {parameter: name for name, parameter in named_parameters(self._model).items()}
+        return saved_state.pack(self.members, names, self.options.changes())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        stored = {
-            (group["optimizer"], name): state_dict["state"][number]
-            for group in state_dict["param_groups"]
-            for number, name in zip(group["params"], group["param_names"], strict=True)
-            if number in state_dict["state"]
-        }
-        for member in self.members:
-            own = member.state_dict()  # its options stay: they follow from the config
-            for number, parameter in enumerate(p for group in member.param_groups for p in group["params"]):
-                if state := stored.get((type(member).__name__, self.names[parameter])):
-                    own["state"][number] = {key: placed_like(value, parameter) for key, value in state.items()}
-            member.load_state_dict(own)
-        self._choose_steppers()
-        if len(state_dict["param_groups"]) == len(self.param_groups):
-            self._restore_own_groups(state_dict["param_groups"])
-
-    def _restore_own_groups(self, earlier: list[dict[str, Any]]) -> None:
-        """Optimizers from outside torch may keep running values in their groups."""
-        members = [member for member in self.members for _ in member.param_groups]
-        for member, group, values in zip(members, self.param_groups, earlier, strict=True):
-            if type(member) not in param_groups.OPTIMIZERS.values():
-                group.update({k: v for k, v in values.items() if k not in ("params", "param_names", "optimizer")})
-
-
-def _schedulable(group: dict[str, Any]) -> dict[str, float]:
-    numbers = {key: value for key, value in group.items() if type(value) in (int, float)}
-    return numbers | dict(zip(("beta1", "beta2"), group.get("betas", ()), strict=False))
+        saved_state.unpack(self.members, self._names, state_dict)
+        if len(state_dict["param_groups"]) != len(self.param_groups):
+            return
+        if "changes" not in state_dict:
+            saved_state.restore_groups_of_format_1(self.members, state_dict["param_groups"])
+        self.options.restore(state_dict.get("changes", [{}] * len(self.param_groups)))

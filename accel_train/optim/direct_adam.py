@@ -1,40 +1,29 @@
 """Adam's fused kernel, called directly: for a small model, torch's bookkeeping takes longer than the kernel."""
 
-from typing import Any
-
 import torch
 
-MOMENTS = ("exp_avg", "exp_avg_sq", "step")
+from accel_train.base.torch_private import fused_adam, has_step_hooks
+
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a number would be wrapped once per tensor
 
 
-class DirectAdam:
-    """Steps an optimizer that `build_optimizer` made, to the same bits. Make a new one if its state is replaced."""
+def step_directly(optimizer: torch.optim.Optimizer) -> bool:
+    """Take the step that `optimizer.step()` would, to the same bits, or return False where it has more to do.
 
-    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer, [self._group] = optimizer, optimizer.param_groups
-        self._parameters: list[Any] = self._group["params"]
-        self._moments: list[list[Any]] = []
-        self._one = torch.ones(()) if self._parameters[0].is_cpu else 1  # a number would be wrapped once per tensor
-
-    @staticmethod
-    def suits(optimizer: torch.optim.Optimizer) -> bool:
-        group = optimizer.param_groups[0]
-        kinds = {(type(parameter), parameter.device, parameter.dtype) for parameter in group["params"]}
-        is_plain = [kind for kind, _, _ in kinds] == [torch.nn.Parameter]
-        return isinstance(optimizer, torch.optim.Adam) and bool(group["fused"]) and not group["amsgrad"] and is_plain
-
-    def step(self) -> None:
-        group, gradients = self._group, [parameter.grad for parameter in self._parameters]
-        is_whole = all(gradient is not None for gradient in gradients)
-        if not (is_whole and self._moments):
-            self._optimizer.step()  # which also makes the state, and passes over parameters without a gradient
-            if is_whole:
-                self._moments = [[self._optimizer.state[p][name] for p in self._parameters] for name in MOMENTS]
-            return
-        means, squares, steps = self._moments
-        kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
-        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad")}
-        beta1, beta2 = group["betas"]
-        with torch.no_grad():
-            torch._foreach_add_(steps, self._one)
-            kernel(self._parameters, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
+    Nothing is remembered between calls, so state, options and parameters that a loop has replaced are the ones used.
+    """
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or len(optimizer.param_groups) != 1:
+        return False
+    [group] = optimizer.param_groups
+    if not group["fused"] or group["amsgrad"] or isinstance(group["lr"], torch.Tensor) or has_step_hooks(optimizer):
+        return False
+    parameters = group["params"]
+    gradients, states = [p.grad for p in parameters], [optimizer.state.get(p) for p in parameters]
+    if not all(states) or any(gradient is None for gradient in gradients):
+        return False
+    if {(type(p), p.device, p.dtype) for p in parameters} != {
+        (torch.nn.Parameter, parameters[0].device, parameters[0].dtype)
+    }:
+        return False
+    fused_adam(group, gradients, states, _ONE if parameters[0].is_cpu else 1)  # type: ignore[arg-type]
+    return True

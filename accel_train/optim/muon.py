@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-
-def cpu_has_bf16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+from accel_train.base.torch_private import cpu_has_bf16
 
 
 class Muon(torch.optim.Muon):

@@ -30,8 +30,6 @@ class Group:
 def arguments_of(optimizer: str) -> dict[str, Any]:
     if optimizer not in OPTIMIZERS:
         raise no_match("The optimizer", optimizer, OPTIMIZERS)
-    if optimizer == "lbfgs":
-        raise UserError("LBFGS evaluates the loss many times per step, which needs a copied loop. Choose another.")
     arguments = inspect.signature(OPTIMIZERS[optimizer]).parameters
     return {name: argument.default for name, argument in arguments.items() if name != "params"}
 
@@ -84,7 +82,7 @@ def _options(config: OptimConfig, pattern: str, own: dict[str, Any], optimizer: 
     }
 
 
-def build_optimizer(group: Group) -> torch.optim.Optimizer:
+def optimizer_for(group: Group) -> torch.optim.Optimizer:
     options = dict(group.options)
     # Fused kernels read memory in order, and fused SGD cannot start momentum for parameters that join late.
     can_fuse = all(

@@ -14,16 +14,16 @@ from accel_train.context import Run
 log = logging.getLogger(__name__)
 
 SECONDS_BETWEEN_LINES = 5.0
-MOST_FIGURES = 6
+MOST_METRICS = 6
 
 
-def format_figures(figures: Mapping[str, Any]) -> str:
+def format_metrics(metrics: Mapping[str, Any]) -> str:
     """The first few of each set; the files have them all."""
     by_set: dict[str, list[str]] = {}
-    for name, value in figures.items():
+    for name, value in metrics.items():
         if isinstance(value, int | float):
             by_set.setdefault(name.rpartition("/")[0], []).append(f"{name} {value:.5g}")
-    return "  ".join(word for own in by_set.values() for word in own[:MOST_FIGURES] + ["…"] * (len(own) > MOST_FIGURES))
+    return "  ".join(word for own in by_set.values() for word in own[:MOST_METRICS] + ["…"] * (len(own) > MOST_METRICS))
 
 
 class Console:
@@ -36,14 +36,14 @@ class Console:
             tqdm(total=1.0, file=sys.stdout, bar_format=layout, dynamic_ncols=True, leave=False) if has_bar else None
         )
 
-    def show_training(self, figures: Mapping[str, Any]) -> None:
+    def show_training(self, metrics: Mapping[str, Any]) -> None:
         run = self._run
         total = f"/{run.state.first_step + run.total_steps}" if run.total_steps else ""
         line = (
             f"{run.phase + ' ' if run.phase else ''}step {run.state.logged_step}{total}"
-            f"  loss {figures.get('train/loss', float('nan')):.4g}  lr {figures.get('train/lr', float('nan')):.2g}"
-            f"  {figures['perf/steps_per_second']:.3g} steps/s"
-            f"  {tqdm.format_interval(figures['perf/seconds_left'])} left"
+            f"  loss {metrics.get('train/loss', float('nan')):.4g}  lr {metrics.get('train/lr', float('nan')):.2g}"
+            f"  {metrics['perf/steps_per_second']:.3g} steps/s"
+            f"  {tqdm.format_interval(metrics['perf/seconds_left'])} left"
         )
         is_time = time.monotonic() - self._last_line >= (0.1 if self._bar is not None else SECONDS_BETWEEN_LINES)
         is_shown = is_time or run.is_trained

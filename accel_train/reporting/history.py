@@ -14,6 +14,8 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from accel_train.base.atomic_files import replacing, strict_json
+from accel_train.storage import layout
+from accel_train.storage.records import HistoryMark
 
 EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d+\.(\d+)\.accel-train")
 MEDIA_FILE = re.compile(r"step-(\d{8,})\.(png|gif|ply|txt)")
@@ -28,8 +30,8 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
 class History:
     """Writes in the caller's thread, unlike `SummaryWriter`, so that a mark is exact and a full disk is an error."""
 
-    def __init__(self, folder: Path, step: int, mark: Mapping[str, Any] | None, stored_records: Path | None) -> None:
-        self._records_path, self._board = folder / "metrics.jsonl", folder / "tensorboard"
+    def __init__(self, folder: Path, step: int, mark: HistoryMark | None, stored_records: Path | None) -> None:
+        self._records_path, self._board = folder / layout.HISTORY, folder / layout.TENSORBOARD
         self._board.mkdir(exist_ok=True)
         mark = mark or {"records": 0, "events": {}}
         if stored_records:
@@ -37,7 +39,7 @@ class History:
                 shutil.copyfile(stored_records, partial)
         self._records = self._records_path.open("ab", buffering=0)
         self._records.truncate(min(mark["records"], self._records_path.stat().st_size))
-        for path in (folder / "media").rglob("step-*"):
+        for path in (folder / layout.MEDIA).rglob("step-*"):
             if (match := MEDIA_FILE.fullmatch(path.name)) and (int(match[1]) > step or not step):
                 path.unlink()
 
@@ -61,14 +63,14 @@ class History:
     def _event_files(self) -> list[Path]:
         return [path for path in self._board.iterdir() if EVENT_FILE.fullmatch(path.name)]
 
-    def add(self, step: int, figures: Mapping[str, Any]) -> None:
-        line = json.dumps(strict_json({"step": step, **figures}), allow_nan=False).encode() + b"\n"
+    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+        line = json.dumps(strict_json({"step": step, **metrics}), allow_nan=False).encode() + b"\n"
         while line:  # a disk that fills takes part of it, and refuses the rest
             line = line[self._records.write(line) :]
-        self._add_scalars(step, figures)
+        self._add_scalars(step, metrics)
 
-    def _add_scalars(self, step: int, figures: Mapping[str, Any]) -> None:
-        numbers = {name: value for name, value in figures.items() if isinstance(value, int | float) and name != "step"}
+    def _add_scalars(self, step: int, metrics: Mapping[str, Any]) -> None:
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float) and name != "step"}
         self.add_summary(step, Summary(value=[Summary.Value(tag=k, simple_value=v) for k, v in numbers.items()]))
 
     def add_summary(self, step: int, summary: Any) -> None:
@@ -79,11 +81,11 @@ class History:
         self._events.write(event.SerializeToString())
         self._events.flush()
 
-    def mark(self) -> dict[str, Any]:
+    def mark(self) -> HistoryMark:
         events = {path.name: path.stat().st_size for path in self._event_files()}
         return {"records": self._records_path.stat().st_size, "events": events}
 
-    def copy_records(self, mark: Mapping[str, Any], target: Path) -> None:
+    def copy_records(self, mark: HistoryMark, target: Path) -> None:
         shutil.copyfile(self._records_path, target)
         with target.open("rb+") as file:
             file.truncate(mark["records"])

@@ -17,7 +17,7 @@ from accel_train.base.name_globs import named_parameters
 from accel_train.config.layers import HIDDEN, hide_secrets
 from accel_train.config.task_lookup import task_file, task_name
 from accel_train.context import Run
-from accel_train.optim.combined import Optimizers
+from accel_train.optim.combined import CombinedOptimizer
 
 
 def headline(run: Run, model: nn.Module) -> str:
@@ -25,17 +25,25 @@ def headline(run: Run, model: nn.Module) -> str:
     total = sum(p.numel() for p in model.parameters())
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     length = f"{run.total_steps:,} steps" if run.total_steps else f"{run.config.minutes:g} minutes"
-    how = "FSDP2" if run.sharded_root else "DDP" if split.processes > 1 else None
+    how = "FSDP2" if run.built.sharded_root else "DDP" if split.processes > 1 else None
     traits = [accelerator.device.type, how, accelerator.mixed_precision != "no" and accelerator.mixed_precision]
+    factors = (
+        f"{split.processes} process{'es' * (split.processes > 1)} × "
+        f"{split.accumulation} micro-batch{'es' * (split.accumulation > 1)}"
+    )
+    batch = (
+        f"each step: {factors} of the batch sampler"
+        if run.loader.lists
+        else f"batch {split.batch_size} = {factors} × {split.micro_batch_size}"
+    )
     return (
         f"{task_name(type(run.task))}{f', phase {run.phase}' if run.phase else ''}: {total:,} parameters "
         f"({trainable:,} trainable), {length}, into {run.folder}\n"
-        f"batch {split.batch_size} = {split.processes} process{'es' * (split.processes > 1)} × {split.accumulation} "
-        f"micro-batch{'es' * (split.accumulation > 1)} × {split.micro_batch_size}, on {', '.join(filter(None, traits))}"
+        f"{batch}, on {', '.join(filter(None, traits))}"
     )
 
 
-def model_summary(model: nn.Module, optimizers: Optimizers) -> str:
+def model_summary(model: nn.Module, optimizers: CombinedOptimizer) -> str:
     groups = zip(optimizers.group_names, optimizers.param_groups, strict=True)
     group_of = {parameter: name for name, group in groups for parameter in group["params"]}
     sizes: Counter[tuple[str, str, str]] = Counter()
@@ -59,6 +67,7 @@ def describe_launch(run: Run) -> dict[str, Any]:
         "step": run.state.logged_step,
         "command": shlex.join(_without_secrets(sys.argv)),
         "note": run.config.note,
+        "loop": run.identity.get("loop"),
         "processes": run.peers.count,
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from accel_train.context import Run
+from accel_train.storage import layout
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Profiler:
         if self._profile:
             profile, self._profile = self._profile, None
             name = "-".join(filter(None, ("trace", self._run.phase, f"{self._run.peers.rank}.json")))
-            path = self._run.top / "logs" / name
+            path = self._run.top / layout.LOGS / name
             with self._run.clock.paused():
                 profile.stop()
                 profile.export_chrome_trace(str(path))

@@ -1,5 +1,6 @@
 """One self-contained page about a run, or about several side by side."""
 
+from accel_train.reporting.seeds import SeedGroup, group_by_settings
 import base64
 import json
 from collections.abc import Mapping, Sequence
@@ -14,6 +15,8 @@ from accel_train.config.conversion import flatten
 from accel_train.config.layers import read_config_file
 from accel_train.reporting.charts import color_of, line_chart
 from accel_train.reporting.history import MEDIA_FILE, read_records
+from accel_train.storage import layout
+from accel_train.storage.records import RunRecord
 from accel_train.storage.run_folder import read_record
 
 MAX_MEDIA_BYTES = 8 * 2**20
@@ -40,28 +43,28 @@ class RunSummary:
     curves: dict[str, list[tuple[float, float]]]
     results: dict[str, Any]
     settings: dict[str, Any]
-    record: dict[str, Any]
+    record: RunRecord
     media: dict[str, Path]
 
 
 def read_run(folder: Path, name: str) -> RunSummary:
     record = read_record(folder)
-    if not record or not (folder / "config.yaml").exists():
+    if not record or not (folder / layout.CONFIG).exists():
         raise UserError(f"{folder} is not a run folder. Name the folder that --out was.")
     curves: dict[str, list[tuple[float, float]]] = {}
     try:
-        for row in read_records(folder / "metrics.jsonl") if (folder / "metrics.jsonl").exists() else ():
+        for row in read_records(folder / layout.HISTORY) if (folder / layout.HISTORY).exists() else ():
             for key, value in row.items():
                 if key != "step" and isinstance(value, int | float):
                     curves.setdefault(key, []).append((row["step"], value))
         results = {"step": "unfinished"} | {key: curve[-1][1] for key, curve in curves.items()}
-        if (folder / "results.json").exists():
-            results = json.loads((folder / "results.json").read_bytes())
+        if (folder / layout.RESULTS).exists():
+            results = json.loads((folder / layout.RESULTS).read_bytes())
     except (ValueError, KeyError, AttributeError) as error:
         raise UserError(f"metrics.jsonl or results.json in {folder} is not as the run wrote it ({error}).") from None
-    files = sorted(path for path in (folder / "media").rglob("step-*") if MEDIA_FILE.fullmatch(path.name))
-    latest = {path.parent.relative_to(folder / "media").as_posix(): path for path in files}
-    return RunSummary(name, curves, results, flatten(read_config_file(folder / "config.yaml")), record, latest)
+    files = sorted(path for path in (folder / layout.MEDIA).rglob("step-*") if MEDIA_FILE.fullmatch(path.name))
+    latest = {path.parent.relative_to(folder / layout.MEDIA).as_posix(): path for path in files}
+    return RunSummary(name, curves, results, flatten(read_config_file(folder / layout.CONFIG)), record, latest)
 
 
 def _cell(value: Any) -> str:
@@ -96,7 +99,17 @@ def _facts(run: RunSummary) -> dict[str, Any]:
     return flatten(launches[-1] if launches else {}) | {"launches": len(launches)} | notices
 
 
-def write_report(folders: Sequence[Path], target: Path) -> None:
+def _over_seeds(group: SeedGroup) -> str:
+    rows = "".join(
+        f"<tr><th>{escape(key)}</th><td>{mean:.5g}</td><td>{deviation:.2g}</td></tr>"
+        for key, (mean, deviation) in group.spread.items()
+    )
+    head = "<tr><th></th><th>mean</th><th>standard deviation</th></tr>"
+    return f"<h2>Over {len(group.names)} seeds</h2><p>{escape(', '.join(group.names))}</p><table>{head}{rows}</table>"
+
+
+def write_report(folders: Sequence[Path], target: Path) -> list[SeedGroup]:
+    """Write the page, and return the groups of runs that differ in their seed alone."""
     names = [folder.resolve().name for folder in folders]
     runs = [read_run(f, name if names.count(name) == 1 else str(f)) for f, name in zip(folders, names, strict=True)]
     results, settings, facts = [r.results for r in runs], [r.settings for r in runs], [_facts(r) for r in runs]
@@ -117,9 +130,11 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
         if tag in run.media
     ]
     differing = [key for key in _keys(settings) if any(s.get(key) != settings[0].get(key) for s in settings)]
+    groups = group_by_settings([(r.name, r.settings, r.results) for r in runs if r.results.get("step") != "unfinished"])
     title = escape(" · ".join(run.name for run in runs))
     sections = [
         f"<h1>{title}</h1><h2>Results</h2>{_table(runs, results, scores)}",
+        *map(_over_seeds, groups),
         f"<h2>Settings that differ</h2>{_table(runs, settings, differing)}" if differing else "",
         f'<h2>Curves</h2><div class="charts">{"".join(charts[key] for key in order if key not in timings)}</div>',
         "<details><summary>Speed and memory</summary>"
@@ -134,3 +149,4 @@ def write_report(folders: Sequence[Path], target: Path) -> None:
     )
     page = f'<!doctype html><html lang="en"><head>{head}<title>{title}</title><style>{STYLE}</style></head><body>'
     write_text(target, "\n".join([page, *sections, "</body></html>\n"]))
+    return groups

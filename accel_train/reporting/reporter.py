@@ -4,6 +4,7 @@ import logging
 import resource
 import sys
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,18 @@ from torch import nn
 from accel_train.base.atomic_files import write_text
 from accel_train.base.errors import UserError
 from accel_train.context import Run
-from accel_train.optim.combined import Optimizers
+from accel_train.optim.combined import unwrapped
 from accel_train.reporting import overview
-from accel_train.reporting.console import Console, format_figures
+from accel_train.reporting.accelerator_log import RunTracker, numbers_and_media
+from accel_train.reporting.console import Console, format_metrics
 from accel_train.reporting.history import History
 from accel_train.reporting.media_files import write_media
 from accel_train.reporting.profiling import Profiler
 from accel_train.reporting.term_names import TermNames
 from accel_train.reporting.trackers import Trackers, plain_hyperparameters
+from accel_train.reporting.unserved_methods import warn_of_unserved_methods
 from accel_train.reporting.window import Window, name_terms
+from accel_train.storage import layout
 from accel_train.storage.run_folder import read_record, update_record
 from accel_train.training.step_result import Outcome
 
@@ -31,131 +35,169 @@ TERM = "term:"  # keeps a term's name apart from the window's other entries
 
 
 class Reporter:
-    """Every process adds to its own window; only the main one writes."""
+    """Writes metrics and media, also those of `accelerator.log`, to metrics.jsonl, TensorBoard and trackers.
 
-    def __init__(self, run: Run, model: nn.Module, optimizers: Optimizers) -> None:
-        self._run, self._optimizers = run, optimizers
-        self.window, self.terms, self.trackers = Window(), TermNames(run), Trackers(run)
+    Every process adds to its own window of steps; only the main one writes.
+    """
+
+    def __init__(self, run: Run, model: nn.Module, optimizers: Any) -> None:
+        self._run, self._model, self._optimizer = run, model, unwrapped(optimizers)
+        self.window, self.terms, self.trackers = Window(), TermNames(run, self._optimizer), Trackers(run)
         self._profiler = Profiler(run)
-        self.section = self._profiler.section
         self._weights: Mapping[str, float] = {}
-        self._logged = (run.state.step, run.state.seconds)
+        self._options: dict[str, float] = {}
+        self._samples, self._logged = 0, (run.state.step, run.state.seconds)
+        self._early: list[tuple[Mapping[str, Any], int | None]] | None = []
+        """What is logged before the files are open."""
+        run.accelerator.trackers.append(RunTracker(self._add_own))
+
+    def open(self) -> None:
+        """Cut the history back to the checkpoint, and start to write. `Checkpoints.restore` calls this."""
+        run = self._run
         run.cleanup.callback(self.trackers.close)
         run.cleanup.callback(self._profiler.close)
-        if not run.peers.is_main:
-            return
-        self.history = self._open_history()
-        run.cleanup.callback(self.history.close)
-        log.info(overview.headline(run, model))
-        summary = overview.model_summary(model, optimizers)
-        log.debug(summary)
-        write_text(run.top / "logs" / (f"model-{run.phase}.txt" if run.phase else "model.txt"), summary)
-        update_record(run.top, launches=[*read_record(run.top).get("launches", []), overview.describe_launch(run)])
-        self._console = Console(run)
-        run.cleanup.callback(self._console.close)
+        self.trackers.start()
+        if run.peers.is_main:
+            self.history = self._open_history()
+            run.cleanup.callback(self.history.close)
+            log.info(overview.headline(run, self._model))
+            summary = overview.model_summary(self._model, self._optimizer)
+            log.debug(summary)
+            write_text(run.top / layout.LOGS / (f"model-{run.phase}.txt" if run.phase else "model.txt"), summary)
+            update_record(run.top, launches=[*read_record(run.top).get("launches", []), overview.describe_launch(run)])
+            self._console = Console(run)
+            run.cleanup.callback(self._console.close)
+        early, self._early = self._early or [], None
+        for values, step in early if run.checkpoint is None else ():  # a resumed run has them from its first launch
+            self._add_own(values, step)
 
     def _open_history(self) -> History:
         run, checkpoint, phase = self._run, self._run.checkpoint, self._run.config._phase
         if checkpoint:
             return History(
-                run.top, run.state.logged_step, checkpoint.manifest["history"], checkpoint.path / "metrics.jsonl"
+                run.top, run.state.logged_step, checkpoint.manifest["history"], checkpoint.path / layout.HISTORY
             )
         return History(run.top, run.state.logged_step, phase.history_mark if phase else None, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The open logging window, and the scheduled values that go with it."""
-        return {
-            "window": dict(self.window.sums),
-            "weights": dict(self._weights),
-            "scheduled": dict(self._optimizers.scheduled),
-        }
+        """Return the open logging window, and the weights and options that go with it."""
+        return {"window": dict(self.window.sums), "weights": dict(self._weights), "scheduled": dict(self._options)}
 
     def load_state_dict(self, state: Mapping[str, Any], windows: list[Any]) -> None:
-        self._weights, self._optimizers.scheduled = state["weights"], state["scheduled"]
+        """Take back what `state_dict` gave, with the windows that this process takes over."""
+        self._weights, self._options = state["weights"], state["scheduled"]
         for sums in windows:
             self.window.merge(sums)
 
+    def section(self, name: str) -> AbstractContextManager[Any]:
+        """Return a context that has this name in the trace of --profile."""
+        return self._profiler.section(name)
+
     def add(self, outcome: Outcome) -> None:
-        self.terms.seen.update(outcome.sums)
-        self.terms.counted.update(outcome.counted)
-        self._weights = outcome.weights
+        """Add a step to the window, once it is counted. Collective."""
+        self._weights, self._options = outcome.weights, self._optimizer.options.take_used()
+        self._samples += sum(micro.size for micro in outcome.micro_batches)
         self.window.merge({"steps": (1.0, 1.0)})
         if outcome.is_finite:
             share = 1 / self._run.peers.count  # so that each step weighs the same, should that count change
             means = {"loss": outcome.loss} | outcome.norms
             self.window.merge({name: (mean * share, share) for name, mean in means.items()})
             self.window.merge({TERM + name: pair for name, pair in outcome.sums.items()})
+        self.terms.add(outcome)
+        if outcome.should_apply and self._run.trace.is_first("unserved methods"):
+            warn_of_unserved_methods(self._run)
         self._profiler.after_step()
 
     def log_training(self) -> None:
-        """Collective. The means since the last record, over all processes."""
+        """Log the means of all steps since the last record, over all processes. Collective."""
         run, everyone = self._run, Window()
-        parts = run.peers.gather((self.window.sums, run.seconds_waiting, _peak_memory_gb(run.accelerator.device)))
-        self.window.sums, run.seconds_waiting = {}, 0.0
-        for sums, _, _ in parts:
+        if run.is_trained:
+            self.terms.conclude()
+        speed = (self._samples, run.clock.take_wait_for_data(), _peak_memory_gb(run.accelerator.device))
+        parts = run.peers.gather((self.window.sums, speed))
+        self.window.sums, self._samples = {}, 0
+        for sums, _ in parts:
             everyone.merge(sums)
         means = everyone.means()
         if not means.pop("steps", None):
             return
         terms = {name.removeprefix(TERM): means.pop(name) for name in sorted(means) if name.startswith(TERM)}
-        figures = means | name_terms(terms, self._weights) | self._optimizers.scheduled
-        figures |= {
-            f"weight/{term}": self._weights[term] for term in run.config.loss_schedules if term in self._weights
+        own = self._options | {
+            f"weight/{term}": self._weights[term] for term in run.loss_schedules if term in self._weights
         }
-        figures["skipped_steps"] = run.state.skipped_steps
+        own["skipped_steps"] = run.state.skipped_steps
         if run.accelerator.scaler:
-            figures["loss_scale"] = run.accelerator.scaler.get_scale()
-        figures = {f"train/{name}": value for name, value in figures.items()}
-        run.state.figures |= figures
-        figures |= self._performance(max(part[1] for part in parts), max(part[2] for part in parts))
-        self._write(figures)
+            own["loss_scale"] = run.accelerator.scaler.get_scale()
+        metrics = means | name_terms(terms, self._weights, taken={*means, *own}) | own
+        metrics = {f"train/{name}": value for name, value in metrics.items()}
+        self._remember(metrics, run.state.logged_step)
+        samples, waits, memories = zip(*(speed for _, speed in parts), strict=True)
+        metrics |= self._performance(sum(samples), max(waits), max(memories))
+        self._write(metrics, run.state.logged_step)
         if run.peers.is_main:
-            self._console.show_training(figures)
+            self._console.show_training(metrics)
 
-    def _performance(self, seconds_waiting: float, memory_gb: float) -> dict[str, float]:
+    def _performance(self, samples: int, seconds_waiting: float, memory_gb: float) -> dict[str, float]:
         run, state = self._run, self._run.state
         steps, seconds = max(1, state.step - self._logged[0]), max(1e-9, state.seconds - self._logged[1])
         self._logged = (state.step, state.seconds)
         return {
             "perf/steps_per_second": steps / seconds,
-            "perf/samples_per_second": steps * run.config.batch_size / seconds,
+            "perf/samples_per_second": samples / seconds,
             "perf/data_wait_share": min(1.0, seconds_waiting / seconds),
             "perf/peak_memory_gb": memory_gb,
             "perf/seconds": state.seconds,
             "perf/seconds_left": 0.0 if run.is_trained else state.seconds * (1 - run.fraction) / run.fraction,
         }
 
-    def log_evaluation(self, figures: Mapping[str, float]) -> None:
-        if figures:
-            self._run.state.figures |= figures
-            self._write(figures)
-            log.info(f"step {self._run.state.logged_step}  {format_figures(figures)}")
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Log these metrics at this step, and print them. Those of the last step become the run's results."""
+        if numbers := self._add_own(metrics, None):
+            log.info(f"step {self._run.state.logged_step}  {format_metrics(numbers)}")
 
-    def log_gradients(self, figures: Mapping[str, float]) -> None:
-        """They are measured before the step is counted."""
-        if figures:
-            self._write(figures, ahead=1)
+    def log_gradients(self, metrics: Mapping[str, float]) -> None:
+        """Log what `GradientAnalysis` has measured, under the step that is being taken."""
+        if metrics:
+            self._write(metrics, self._run.state.logged_step + 1)
 
-    def _write(self, figures: Mapping[str, Any], ahead: int = 0) -> None:
+    def _add_own(self, values: Mapping[str, Any], step: int | None) -> dict[str, Any]:
+        if self._early is not None:
+            self._early.append((values, step))
+            return {}
+        numbers, media = numbers_and_media(values)
+        step = self._run.state.logged_step if step is None else int(step)
+        if numbers:
+            self._remember(numbers, step)
+            self._write(numbers, step)
+        for tag, item in media.items() if self._run.peers.is_main else ():
+            self._write_media(tag, item, step)
+        return numbers
+
+    def _remember(self, metrics: Mapping[str, Any], step: int) -> None:
+        self._run.state.metrics |= metrics
+        self._run.state.metric_steps |= dict.fromkeys(metrics, step)
+
+    def _write(self, metrics: Mapping[str, Any], step: int) -> None:
         run = self._run
         if run.peers.is_main:
-            self.history.add(run.state.logged_step + ahead, ({"phase": run.phase} if run.phase else {}) | dict(figures))
-            self.trackers.add(run.state.logged_step + ahead, figures)
+            self.history.add(step, ({"phase": run.phase} if run.phase else {}) | dict(metrics))
+            self.trackers.add(step, metrics)
 
     def log_media(self, prefix: str, media: Any, suffix: str = "") -> None:
-        """On the main process."""
-        run = self._run
+        """Log `{name: Image, Video, Figure, Mesh or Text}` as `prefix/name`. Only the main process's are written."""
         if not isinstance(media, Mapping):
             raise UserError(f"visualize must return {{name: accel_train.Image(...)}}, not {type(media).__name__}.")
-        for name, item in media.items():
-            tag, step = f"{prefix}/{name}{suffix}", run.state.logged_step
-            path, summary = write_media(run.top / "media", tag, step, item, run.config.media)
-            if summary is not None:
-                self.history.add_summary(step, summary)
-            self.trackers.add_media(step, tag, item, path)
+        for name, item in media.items() if self._run.peers.is_main else ():
+            self._write_media(f"{prefix}/{name}{suffix}", item, self._run.state.logged_step)
+
+    def _write_media(self, tag: str, item: Any, step: int) -> None:
+        path, summary = write_media(self._run.top / layout.MEDIA, tag, step, item, self._run.config.media)
+        if summary is not None:
+            self.history.add_summary(step, summary)
+        self.trackers.add_media(step, tag, item, path)
 
     def conclude(self, results: Mapping[str, Any]) -> None:
-        """On the main process."""
+        """Hand the results to TensorBoard and the models to the trackers. On the main process."""
         from torch.utils.tensorboard.summary import hparams
 
         self._console.close()

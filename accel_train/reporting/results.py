@@ -1,4 +1,4 @@
-"""The final figures: `results.json`, `results.csv` and the closing words."""
+"""The final metrics: `results.json`, `results.csv` and the closing words."""
 
 import csv
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from accel_train.base.atomic_files import replacing, strict_json, write_json
-from accel_train.reporting.console import format_figures
+from accel_train.reporting.console import format_metrics
 from accel_train.reporting.report import write_report
+from accel_train.storage import layout
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -35,23 +36,23 @@ def write_results(folder: Path, results: dict[str, Any], sets: Iterable[str], wi
         [name, test_step if name.startswith("test") else results["step"], *map(row.get, metrics)]
         for name, row in table.items()
     ]
-    write_csv(folder / "results.csv", ["set", "step", *metrics], rows)
-    write_json(folder / "results.json", results)
+    write_csv(folder / layout.RESULTS_TABLE, ["set", "step", *metrics], rows)
+    write_json(folder / layout.RESULTS, results)
     if with_report:
-        write_report([folder], folder / "report.html")
+        write_report([folder], folder / layout.REPORT)
 
 
 def closing_summary(folder: Path, results: Mapping[str, Any]) -> str:
     scores = {name: value for name, value in results.items() if name.startswith(("val/", "test/"))}
     places = {
-        "weights": folder / "model.safetensors",
-        "best": folder / "best.safetensors",
-        "results": folder / "results.json",
-        "report": folder / "report.html",
-        "pictures": folder / "media",
+        "weights": folder / layout.MODEL,
+        "best": folder / layout.BEST_MODEL,
+        "results": folder / layout.RESULTS,
+        "report": folder / layout.REPORT,
+        "pictures": folder / layout.MEDIA,
     }
     lines = [f"  {what:10} {path}" for what, path in places.items() if path.exists()]
-    if (folder / "tensorboard").exists():
+    if (folder / layout.TENSORBOARD).exists():
         lines.append(f"  {'curves':10} tensorboard --logdir {folder / 'tensorboard'}")
-    shown = format_figures(scores or {"train/loss": results.get("train/loss")})
+    shown = format_metrics(scores or {"train/loss": results.get("train/loss")})
     return "\n".join([f"Finished at step {results['step']}: {shown}", *lines])

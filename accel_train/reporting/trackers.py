@@ -17,6 +17,7 @@ from accel_train.config.conversion import flatten
 from accel_train.config.schema import Config
 from accel_train.context import Run
 from accel_train.media import Mesh
+from accel_train.storage import layout
 
 log = logging.getLogger(__name__)
 
@@ -38,19 +39,21 @@ class Trackers:
         self._run, self._config = run, run.config.track
         self._trackers: dict[str, Any] = {}
         self._failures: dict[str, int] = {}
-        for name in self._config.to if run.peers.is_main else ():
+
+    def start(self) -> None:
+        for name in self._config.to if self._run.peers.is_main else ():
             if name != "tensorboard":  # always written, by `History`
                 self._guarded(name, partial(self._start, name))
 
     def _start(self, name: str) -> None:
         run, config = self._run, self._config
         run_name, cls = config.name or run.top.name, LOGGER_TYPE_TO_CLASS[name]
-        options: dict[str, Any] = {"logging_dir": str(run.top / "logs")} if cls.requires_logging_directory else {}
+        options: dict[str, Any] = {"logging_dir": str(run.top / layout.LOGS)} if cls.requires_logging_directory else {}
         if name == "wandb":
             # Console capture is off: it would replace stdout, and upload whatever the user's code prints.
             settings = {"console": "off", "save_code": False, "x_disable_meta": True}
             options = {"id": run.run_id, "resume": "allow", "name": run_name, "entity": config.entity}
-            options |= {"dir": str(run.top / "logs"), "notes": run.config.note, "settings": settings}
+            options |= {"dir": str(run.top / layout.LOGS), "notes": run.config.note, "settings": settings}
         elif name == "mlflow":
             options |= {"run_name": run_name}
         tracker = cls(config.project, **options)
@@ -75,8 +78,8 @@ class Trackers:
             if only in (None, name):
                 self._guarded(name, partial(action, tracker))
 
-    def add(self, step: int, figures: Mapping[str, Any]) -> None:
-        numbers = {name: value for name, value in figures.items() if isinstance(value, int | float)}
+    def add(self, step: int, metrics: Mapping[str, Any]) -> None:
+        numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float)}
         self._each(lambda tracker: _log(tracker, step, numbers))
 
     def add_media(self, step: int, tag: str, media: Any, path: Path) -> None:
@@ -87,9 +90,9 @@ class Trackers:
             self._add_artifact(path, "checkpoint")
 
     def add_models(self) -> None:
-        for name in ("best", "model") if self._config.artifacts != "none" else ():
-            if (path := self._run.folder / f"{name}.safetensors").exists():
-                self._add_artifact(path, name)
+        for name in (layout.BEST_MODEL, layout.MODEL) if self._config.artifacts != "none" else ():
+            if (path := self._run.folder / name).exists():
+                self._add_artifact(path, path.stem)
 
     def _add_artifact(self, path: Path, label: str) -> None:
         name = file_name("-".join(filter(None, (self._run.run_id, self._run.phase, label))))
@@ -98,7 +101,7 @@ class Trackers:
 
     def close(self) -> None:
         self._failures.clear()
-        if not (self._run.is_finished or self._run.is_stopping):
+        if not (self._run.ending.is_complete or self._run.is_stopping):
             self._each(lambda tracker: tracker.run.finish(exit_code=1), only="wandb")
             self._trackers.pop("wandb", None)
         self._each(lambda tracker: tracker.finish())

@@ -1,6 +1,6 @@
 """Sums and counts, divided last."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 
 class Window:
@@ -16,9 +16,14 @@ class Window:
         return {name: total / count for name, (total, count) in self.sums.items() if count}
 
 
-def name_terms(means: Mapping[str, float], weights: Mapping[str, float]) -> dict[str, float]:
-    """`loss` is the objective's name. A term of that name shows as `loss_term`, unless it is all of the objective."""
-    named = {("loss_term" if term == "loss" else term): mean for term, mean in means.items()}
+def name_terms(
+    means: Mapping[str, float], weights: Mapping[str, float], taken: Collection[str] = ()
+) -> dict[str, float]:
+    """The terms by their names in the log. One named like a metric of the loop, as `lr` is, shows as `lr_term`.
+
+    `loss` is the objective's name. A term of that name is left out if it is all of the objective.
+    """
+    named = {(f"{term}_term" if term == "loss" or term in taken else term): mean for term, mean in means.items()}
     if {term: weight for term in means if (weight := weights.get(term, 1.0))} == {"loss": 1.0}:
         del named["loss_term"]
     return named

@@ -2,7 +2,8 @@
 
 import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -22,11 +23,17 @@ def _host_group(timeout_minutes: float) -> Any:
     return dist.new_group(backend="gloo", timeout=timedelta(minutes=timeout_minutes))
 
 
+@cache
+def _group_of_one() -> Any:
+    return dist.new_subgroups(group_size=1)[0]
+
+
 def leave_process_groups() -> None:
     """Gloo's threads must let go of their last tensors while Python still runs, or the process aborts as it exits."""
     if dist.is_initialized():
         time.sleep(0.2)  # which also lets a slower peer read the last message before its connection closes
         _host_group.cache_clear()
+        _group_of_one.cache_clear()
         dist.destroy_process_group()
         gc.collect()
 
@@ -40,6 +47,23 @@ class Peers:
         self.is_main = self.rank == 0
         self._is_local_main = state.is_local_main_process
         self._group = _host_group(config.distributed.timeout_minutes) if self.count > 1 else None
+        self._own_group = _group_of_one() if self.count > 1 else None
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Within it, torch.distributed's default group is this process alone.
+
+        A task's losses and metric libraries call collectives of their own. Where processes do different work, as in
+        evaluation, those would wait for ever or count samples twice; here they give what they give on one process.
+        """
+        if self.count == 1:
+            yield
+            return
+        everyone, dist.group.WORLD = dist.group.WORLD, self._own_group
+        try:
+            yield
+        finally:
+            dist.group.WORLD = everyone
 
     def gather(self, value: Result) -> list[Result]:
         if self.count == 1:
@@ -64,7 +88,8 @@ class Peers:
             return function()
         outcome: Any = None
         try:
-            outcome = function() if self.is_main else None
+            with self.alone():
+                outcome = function() if self.is_main else None
         except UserError as error:
             outcome = error
         outcome = self.gather(outcome)[0]

@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from accelerate.utils import parse_flag_from_env
 from torch import Tensor, nn
 
 from accel_train.base.errors import UserError, no_match
+from accel_train.base.torch_private import fsdp_kept_whole, start_fsdp_at
 from accel_train.config.schema import Config
 
 
@@ -67,8 +67,8 @@ def refuse_what_cannot_be_sharded(config: Config, accelerator: Accelerator, mode
     refused = {
         "--precision fp16 (use bf16)": accelerator.scaler is not None,
         "--log.gradients-every": config.log.gradients_every is not None,
-        "the optimizers Muon, Adafactor and SparseAdam": any(
-            str(name).lower() in ("muon", "adafactor", "sparseadam") for name in optimizers
+        "the optimizers Muon, Adafactor, SparseAdam and LBFGS": any(
+            str(name).lower() in ("muon", "adafactor", "sparseadam", "lbfgs") for name in optimizers
         ),
         "a parameter without dimensions (give it the shape (1,))": any(p.ndim == 0 for p in model.parameters()),
         "parameters that are split other than along their first dimension, over all processes": any(
@@ -84,15 +84,14 @@ def refuse_what_cannot_be_sharded(config: Config, accelerator: Accelerator, mode
 def shard(root: nn.Module, config: Config, accelerator: Accelerator) -> None:
     """Each block is gathered while it runs. What is in no block is gathered for the whole forward pass."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FSDPModule, fully_shard
+    from torch.distributed.fsdp import fully_shard
 
     own: Any = next((p for p in root.parameters() if is_sharded(p)), None)
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,)) if own is None else own.device_mesh
     for block in _blocks(root, config) if own is None else []:
         fully_shard(block, mesh=mesh)
     fully_shard(root, mesh=mesh)
-    assert isinstance(root, FSDPModule)
-    root._get_fsdp_state()._lazy_init()  # or a block that evaluation calls first would take itself for the root
+    start_fsdp_at(root)
 
 
 def _blocks(root: nn.Module, config: Config) -> list[nn.Module]:
@@ -116,35 +115,6 @@ def _blocks(root: nn.Module, config: Config) -> list[nn.Module]:
     return [block for block in reversed(blocks) if is_untied(block)]  # inner blocks first
 
 
-@contextmanager
-def whole_parameters(root: nn.Module | None) -> Iterator[None]:
+def whole_parameters(root: nn.Module | None) -> AbstractContextManager[None]:
     """Collective. Within it, processes may run the model any number of times, each on its own."""
-    if root is None:
-        yield
-        return
-    from torch.distributed.fsdp import FSDPModule
-
-    states = [module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule)]
-    groups = [group for state in states for group in _parameter_groups(state)]
-    after_forward = [group.post_forward_mesh_info for group in groups]
-    for group in groups:
-        group.post_forward_mesh_info = None  # as set_reshard_after_forward(False), which cannot be undone exactly
-        group.unshard()
-        group.wait_for_unshard()
-        group._to_sharded = lambda: None  # which a task's call of state_dict would do, on its process alone
-    try:
-        yield
-    finally:
-        for group, setting in zip(groups, after_forward, strict=True):
-            del group._to_sharded
-            group.reshard()
-            group.post_forward_mesh_info = setting
-        states[0]._comm_ctx.post_forward_order.clear()
-        for group in groups:
-            group._post_forward_indices.clear()
-
-
-def _parameter_groups(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return state._fsdp_param_groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.9 has one at most
+    return nullcontext() if root is None else fsdp_kept_whole(root)

@@ -2,31 +2,31 @@
 
 import json
 import logging
-import pickle
 import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
-from accelerate.utils import load
 
 from accel_train.base.atomic_files import check_format, partial_path, sha256, sync, unused_path
 from accel_train.base.errors import UserError
 from accel_train.config.schema import CheckpointConfig
 from accel_train.runtime.fsdp import Shards
+from accel_train.storage import layout
+from accel_train.storage.plain_pickles import load_pickle
+from accel_train.storage.records import Manifest, manifest_from_format_1
 from accel_train.storage.weights import WeightsInfo, read_weights
 
 log = logging.getLogger(__name__)
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 CHECKSUMS = "checksums.sha256"
 MANIFEST = "state.json"
 NAME = re.compile(r"step-(\d{8,})")
 SHARD_MARK = "__shard__"
+FILE_NAME = r"\w[\w.-]*(?:/\w[\w.-]*)*"
+OPTIMIZER, SCALER, PROCESSES = "optimizer.bin", "scaler.pt", "processes.pt"
 
 
 def checkpoint_name(step: int) -> str:
@@ -43,44 +43,28 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: step_of(path.name))
 
 
-@contextmanager
-def refusing_code(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except pickle.UnpicklingError:
-        raise UserError(f"{path} holds pickled objects, and loading them could run code. No run writes such.") from None
-
-
-def load_safely(path: Path) -> Any:
-    with refusing_code(path):
-        return load(path, map_location="cpu", weights_only=True, mmap=True)
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @property
     def info(self) -> WeightsInfo:
         return WeightsInfo(**self.manifest["weights"])
 
-    @property
-    def left_out(self) -> Mapping[str, str]:
-        """The checksum of each tensor that is not stored."""
-        return self.manifest["left_out"]
-
     def sharded(self, part: str) -> Any:
-        """`model`, `ema` or `optimizer` of a sharded checkpoint; None for a whole one."""
+        """`model`, `ema`, `evaluated` or `optimizer` of a sharded checkpoint; None for a whole one."""
         count = self.manifest["shards"]
-        return _merge([load_safely(self.path / shard_name(i, count))[part] for i in range(count)]) if count else None
+        shards = [load_pickle(self.path / shard_name(rank, count)).get(part) for rank in range(count)]
+        return _merge(shards) if shards else None
 
     def weights(self, part: str = "model") -> dict[str, Any]:
         file = self.path / f"{part}.safetensors"
         return self.sharded(part) or (read_weights(file)[0] if file.exists() else {})
 
-    def averaged_weights(self) -> dict[str, Any]:
-        return self.weights() | self.weights("ema")
+    def evaluation_weights(self, with_ema: bool = True) -> dict[str, Any]:
+        """The weights to use: those of an optimizer's evaluation mode if it has one, and then the EMA's."""
+        return self.weights() | self.weights("evaluated") | (self.weights("ema") if with_ema else {})
 
 
 def shard_name(rank: int, count: int) -> str:
@@ -95,22 +79,16 @@ def _merge(trees: list[Any]) -> Any:
     return {key: _merge([tree[key] for tree in trees]) for key in trees[0]}
 
 
-def write_pickle(value: Any, path: Path) -> None:
-    with path.open("wb") as file:
-        try:
-            torch.save(value, file)
-        except RuntimeError as error:  # torch hides a full disk behind "unexpected pos"
-            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-
-
-def commit(path: Path, manifest: dict[str, Any]) -> None:
+def commit(path: Path, manifest: Manifest) -> None:
     """Turn the files in the partial folder of `path` into a checkpoint."""
     partial = partial_path(path)
-    files = sorted([*(file.name for file in partial.iterdir()), MANIFEST])
-    manifest = {"format_version": CHECKPOINT_FORMAT, **manifest, "files": files}
-    (partial / MANIFEST).write_text(json.dumps(manifest, indent=2))
+    files = sorted([*(file.relative_to(partial).as_posix() for file in partial.rglob("*") if file.is_file()), MANIFEST])
+    if odd := [name for name in files if not re.fullmatch(FILE_NAME, name, re.ASCII)]:
+        raise ValueError(f"a hook of save_state wrote {odd[0]!r}; name files with letters, digits, . - and _ only")
+    stored = {**manifest, "format_version": CHECKPOINT_FORMAT, "files": files}
+    (partial / MANIFEST).write_text(json.dumps(stored, indent=2))
     (partial / CHECKSUMS).write_text("".join(f"{sha256(partial / name)}  {name}\n" for name in files))
-    for file in (*partial.iterdir(), partial):
+    for file in (*partial.rglob("*"), partial):
         sync(file)
     partial.rename(path)
     sync(path.parent)
@@ -118,7 +96,8 @@ def commit(path: Path, manifest: dict[str, Any]) -> None:
 
 def parse_checksums(text: bytes) -> dict[str, str]:
     """Empty unless every byte is in its place."""
-    lines = [re.fullmatch(rb"([0-9a-f]{64})  (\w[\w.-]*)\n", line) for line in text.splitlines(keepends=True)]
+    pattern = rb"([0-9a-f]{64})  (%s)\n" % FILE_NAME.encode()
+    lines = [re.fullmatch(pattern, line) for line in text.splitlines(keepends=True)]
     return {line[2].decode(): line[1].decode() for line in lines if line} if all(lines) else {}
 
 
@@ -136,15 +115,15 @@ def find_damage(path: Path) -> str | None:
     return None
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> Manifest:
     manifest = json.loads((path / MANIFEST).read_bytes())
     check_format(path, manifest.get("format_version"), CHECKPOINT_FORMAT)
-    return manifest
+    return manifest_from_format_1(manifest) if manifest["format_version"] == 1 else manifest
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
     if not (path / MANIFEST).exists() and not (path / CHECKSUMS).exists():
-        known = [found.name for found in list_checkpoints(path.parent) + list_checkpoints(path / "checkpoints")]
+        known = [found.name for found in list_checkpoints(path.parent) + list_checkpoints(path / layout.CHECKPOINTS)]
         raise UserError(
             f"{path} is not a checkpoint. Name a folder like checkpoints/{' or '.join(known or ['step-00000040'])}."
         )

@@ -13,11 +13,12 @@ from accel_train.base.atomic_files import scratch_folder
 from accel_train.base.errors import UserError, import_extra
 from accel_train.config.schema import Config
 from accel_train.storage import checkpoints as store
+from accel_train.storage import layout
 from accel_train.storage.run_folder import read_record, update_record
 
 log = logging.getLogger(__name__)
 
-FINAL_FILES = ("config.yaml", "best.safetensors", "model.safetensors", "results.json")
+FINAL_FILES = (layout.CONFIG, layout.BEST_MODEL, layout.MODEL, layout.RESULTS)
 OWNER = "run-id"
 HURRIED_WAIT_SECONDS = 20.0
 
@@ -34,7 +35,7 @@ class Remote:
             raise UserError(f"--checkpoint.remote {url}: {error}. Give a URL like s3://bucket/run.") from None
 
     def path(self, step: int, file: str = "") -> str:
-        return f"{self.root}/checkpoints/{store.checkpoint_name(step)}/{file}".rstrip("/")
+        return f"{self.root}/{layout.CHECKPOINTS}/{store.checkpoint_name(step)}/{file}".rstrip("/")
 
     def make_folder(self, path: str) -> None:
         with suppress(PermissionError):  # s3fs tries to create the bucket, which a key for one prefix may not
@@ -50,8 +51,8 @@ class Remote:
     def listing(self) -> dict[int, bool]:
         """Each step that has files here, and whether its upload was completed."""
         steps: dict[int, bool] = {}
-        for path in self.fs.find(f"{self.root}/checkpoints"):
-            folder, file = path.split("/")[-2:]
+        for path in self.fs.find(f"{self.root}/{layout.CHECKPOINTS}"):
+            folder, _, file = path.rpartition(f"/{layout.CHECKPOINTS}/")[2].partition("/")
             if store.NAME.fullmatch(folder):
                 step = store.step_of(folder)
                 steps[step] = steps.get(step, False) or file == store.CHECKSUMS
@@ -72,6 +73,7 @@ class Remote:
             names = store.parse_checksums(self.fs.cat_file(self.path(step, store.CHECKSUMS)))
             for name in (*names, store.CHECKSUMS):
                 if self.fs.exists(self.path(step, name)):
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
                     self.fs.get_file(self.path(step, name), str(partial / name))
             if damage := store.find_damage(partial):
                 log.warning(f"The checkpoint {target.name} at {self.url} is damaged: {damage}. It is set aside.")
@@ -84,9 +86,10 @@ class Remote:
         stamp = time.strftime("%Y%m%d-%H%M%S")
         for step in steps:
             for path in sorted(self.fs.find(self.path(step)), key=lambda path: not path.endswith(store.CHECKSUMS)):
-                target = f"{self.root}/set-aside/{stamp}/{store.checkpoint_name(step)}"
-                self.make_folder(target)
-                self.fs.mv(path, f"{target}/{path.rpartition('/')[2]}")
+                inside = path.rpartition(f"/{layout.CHECKPOINTS}/")[2]
+                target = f"{self.root}/{layout.SET_ASIDE}/{stamp}/{inside}"
+                self.make_folder(target.rpartition("/")[0])
+                self.fs.mv(path, target)
             if self.fs.exists(self.path(step)):  # where folders are real
                 self.fs.rm(self.path(step), recursive=True)
 
@@ -152,16 +155,16 @@ class Mirror:
         self._wake = threading.Event()
         self._is_closing = self._has_results = False
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
-        if self._remote:
-            self._thread.start()
 
     def catch_up(self) -> None:
+        if self._remote and self._thread.ident is None:
+            self._thread.start()
         self._wake.set()
 
     def close(self, is_in_a_hurry: bool) -> None:
         if self._remote:
             self._has_results, self._is_closing = not is_in_a_hurry, True
-            self._wake.set()
+            self.catch_up()
             self._thread.join(HURRIED_WAIT_SECONDS if is_in_a_hurry else None)
 
     def _work(self) -> None:
@@ -206,7 +209,8 @@ class Mirror:
                 files = {name: stack.enter_context((path / name).open("rb")) for name in names}
             except FileNotFoundError:
                 return
-            remote.make_folder(remote.path(step))
+            for folder in {remote.path(step, name).rpartition("/")[0] for name in files}:
+                remote.make_folder(folder)
             for name, file in files.items():
                 with remote.fs.open(remote.path(step, name), "wb") as target:
                     shutil.copyfileobj(file, target, 2**22)

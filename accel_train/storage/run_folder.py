@@ -12,19 +12,16 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Unpack, cast
 
 from accel_train.base.atomic_files import check_format, unused_path, write_json
 from accel_train.base.errors import UserError, shortlist
+from accel_train.storage import layout
+from accel_train.storage.records import RunRecord
 
 log = logging.getLogger(__name__)
 
 RUN_FORMAT = 1
-RECORD = "run.json"
-LOCK = ".lock"
-RESULTS = ("results.json", "results.csv", "report.html")
-OUTCOME = (*RESULTS, "model.safetensors", "best.safetensors", "metrics.jsonl")
-OWN_NAMES = (*OUTCOME, "config.yaml", "tensorboard", "logs", "media", "phases", "checkpoints", RECORD)
 
 _locked_here: set[Path] = set()
 _record_lock = threading.Lock()
@@ -40,7 +37,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _refuse_to_overwrite(folder)
-        descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(folder / layout.LOCK, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise UserError(f"--out {folder} cannot be used as a folder: {error.strerror}. Choose another.") from None
     try:
@@ -58,41 +55,41 @@ def locked(folder: Path) -> Iterator[None]:
             yield
         finally:
             _locked_here.discard(folder)
-            if is_new and folder.is_dir() and os.listdir(folder) == [LOCK]:  # refused before it began
-                (folder / LOCK).unlink()
+            if is_new and folder.is_dir() and os.listdir(folder) == [layout.LOCK]:  # refused before it began
+                (folder / layout.LOCK).unlink()
                 folder.rmdir()
     finally:
         os.close(descriptor)
 
 
 def _refuse_to_overwrite(folder: Path) -> None:
-    if read_record(folder) or any(folder.glob("checkpoints/step-*/state.json")):
+    if read_record(folder) or any(folder.glob(f"{layout.CHECKPOINTS}/step-*/state.json")):
         return
-    if taken := [name for name in OWN_NAMES if os.path.lexists(folder / name)]:
+    if taken := [name for name in layout.OWN_NAMES if os.path.lexists(folder / name)]:
         raise UserError(
             f"--out {folder} is not a run folder, and a run would overwrite its {shortlist(taken)}. "
             "Choose a new or empty folder."
         )
 
 
-def read_record(folder: Path) -> dict[str, Any]:
+def read_record(folder: Path) -> RunRecord:
     """Empty where there is no run."""
     try:
-        record = json.loads((folder / RECORD).read_bytes())
+        record = json.loads((folder / layout.RECORD).read_bytes())
     except (OSError, ValueError):
         return {}
     if not isinstance(record, dict) or "run_id" not in record or "format_version" not in record:
         return {}
-    check_format(folder / RECORD, record["format_version"], RUN_FORMAT)
-    return record
+    check_format(folder / layout.RECORD, record["format_version"], RUN_FORMAT)
+    return cast(RunRecord, record)
 
 
-def update_record(folder: Path, **changes: Any) -> dict[str, Any]:
+def update_record(folder: Path, **changes: Unpack[RunRecord]) -> RunRecord:
     with _record_lock:
         record = read_record(folder)
-        updated = (record or {"format_version": RUN_FORMAT, "run_id": uuid.uuid4().hex[:12]}) | changes
+        updated = (record or RunRecord(format_version=RUN_FORMAT, run_id=uuid.uuid4().hex[:12])) | changes
         if updated != record:
-            write_json(folder / RECORD, updated)
+            write_json(folder / layout.RECORD, updated)
         return updated
 
 
@@ -104,7 +101,7 @@ def add_notice(folder: Path, step: int, text: str) -> None:
 
 
 def is_finished(folder: Path) -> bool:
-    has_results = all((folder / name).exists() for name in ("model.safetensors", "results.json"))
+    has_results = all((folder / name).exists() for name in (layout.MODEL, layout.RESULTS))
     return has_results and bool(read_record(folder).get("finished"))
 
 
@@ -113,7 +110,7 @@ def set_aside(folder: Path, names: Iterable[str], label: str) -> Path | None:
     present = [name for name in names if os.path.lexists(folder / name)]
     if not present:
         return None
-    target = unused_path(folder / "set-aside" / label)
+    target = unused_path(folder / layout.SET_ASIDE / label)
     for name in present:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).rename(target / name)
@@ -122,6 +119,6 @@ def set_aside(folder: Path, names: Iterable[str], label: str) -> Path | None:
 
 def start_over(folder: Path) -> None:
     """The record moves last: until then, what is left still counts as a run's."""
-    evaluation = ["eval"] if read_record(folder / "eval") else []
-    if target := set_aside(folder, [*read_record(folder).get("exports", []), *evaluation, *OWN_NAMES], "run"):
+    evaluation = [layout.EVALUATION] if read_record(folder / layout.EVALUATION) else []
+    if target := set_aside(folder, [*read_record(folder).get("exports", []), *evaluation, *layout.OWN_NAMES], "run"):
         log.info(f"The old run is set aside in {target}")

@@ -1,61 +1,98 @@
-"""Weights from elsewhere: a run folder, a checkpoint, a safetensors file or a pickled state dict."""
+"""Weights from elsewhere: a run, a checkpoint, a Hugging Face folder, a safetensors file or a pickled state dict."""
 
-import argparse
-import logging
+import json
 import pickle
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from accel_train.base.errors import UserError, shortlist
-from accel_train.base.name_globs import plain_name
+from accel_train.storage import layout
 from accel_train.storage.checkpoints import CHECKSUMS, Checkpoint, list_checkpoints, open_checkpoint
-from accel_train.storage.weights import WeightsInfo, load_tensors, read_weights
-
-log = logging.getLogger(__name__)
+from accel_train.storage.plain_pickles import harmless_allowed
+from accel_train.storage.weights import WeightsInfo, read_weights
 
 NESTING_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net", "network", "module", "weights")
-WRAPPER_PREFIXES = ("module.", "model.", "net.", "network.", "_forward_module.")
+INDEX = ".index.json"
+MAX_INDEX_BYTES = 64 * 2**20
+HUGGING_FACE_FILES = [
+    name + ending
+    for name in (
+        *("model.safetensors", "diffusion_pytorch_model.safetensors", "adapter_model.safetensors"),
+        *("pytorch_model.bin", "diffusion_pytorch_model.bin", "adapter_model.bin"),
+    )
+    for ending in ("", INDEX)
+]
+"""What `save_pretrained` writes in transformers, diffusers and peft, whole or in shards."""
 
 
 def locate(source: Path) -> Path | Checkpoint:
-    """For a run: its final weights or, while it is unfinished, its newest checkpoint."""
+    """The file or checkpoint to read. For a run: its final weights or, until then, its newest checkpoint."""
     if source.is_file():
         return source
     if not source.exists():
-        raise UserError(f"The weights {source} do not exist. Give a run folder, or a .safetensors, .pt or .pth file.")
+        raise UserError(f"The weights {source} do not exist. Give a folder, or a .safetensors, .pt or .pth file.")
     if (source / CHECKSUMS).exists():
         return open_checkpoint(source)
-    final = source / "model.safetensors"
-    checkpoints = list_checkpoints(source / "checkpoints")
-    checkpoints += [path for phase in source.glob("phases/*/checkpoints") for path in list_checkpoints(phase)]
-    if final.is_file() and (not checkpoints or (source / "results.json").exists()):
-        return final
-    if checkpoints:
-        return open_checkpoint(max(checkpoints, key=lambda path: path.name))
-    raise UserError(f"{source} holds no model.safetensors and no checkpoint. Give a run folder or a weights file.")
+    has_finished = (source / layout.RESULTS).exists() and (source / layout.MODEL).is_file()
+    if not has_finished and (checkpoint := newest_checkpoint(source)):
+        return checkpoint
+    for name in HUGGING_FACE_FILES:
+        if (source / name).is_file():
+            return source / name
+    raise UserError(
+        f"{source} holds no model.safetensors and no checkpoint. Give a run folder, a folder that save_pretrained "
+        "wrote, or a weights file."
+    )
+
+
+def newest_checkpoint(run_folder: Path) -> Checkpoint | None:
+    folders = [run_folder / layout.CHECKPOINTS, *run_folder.glob(f"{layout.PHASES}/*/{layout.CHECKPOINTS}")]
+    paths = [path for folder in folders for path in list_checkpoints(folder)]
+    return open_checkpoint(max(paths, key=lambda path: path.name)) if paths else None
 
 
 def read_info(source: Path) -> WeightsInfo:
     found = locate(source)
     if isinstance(found, Checkpoint):
         return found.info
-    return read_weights(found, with_tensors=False)[1] if _is_safetensors(found) else WeightsInfo()
+    is_ours = not found.name.endswith(INDEX) and _is_safetensors(found)
+    return read_weights(found, with_tensors=False)[1] if is_ours else WeightsInfo()
 
 
-def read_any(source: Path) -> tuple[dict[str, Any], WeightsInfo, list[str]]:
-    """The tensors, their metadata, and the names that a checkpoint left out."""
+def read_any(source: Path) -> tuple[dict[str, Any], WeightsInfo]:
+    """The tensors and their metadata."""
     found = locate(source)
     if isinstance(found, Checkpoint):
-        return found.averaged_weights(), found.info, list(found.left_out)
-    if _is_safetensors(found):
-        return *read_weights(found), []
-    return _read_pickle(found), WeightsInfo(), []
+        return found.evaluation_weights(), found.info
+    if found.name.endswith(INDEX):
+        return {
+            name: tensor for shard in _shards(found) for name, tensor in _read_file(shard)[0].items()
+        }, WeightsInfo()
+    return _read_file(found)
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], WeightsInfo]:
+    return read_weights(path) if _is_safetensors(path) else (_read_pickle(path), WeightsInfo())
+
+
+def _shards(index: Path) -> list[Path]:
+    if index.stat().st_size > MAX_INDEX_BYTES:
+        raise UserError(f"{index} is over 64 MiB, the limit for an index of shards. Is it the right file?")
+    try:
+        shards = [index.with_name(name) for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise UserError(
+            f'{index} is not an index of shards: its "weight_map" must give, for each tensor, a file beside it. '
+            "Copy or download it again."
+        ) from None
+    if missing := [shard.name for shard in shards if not shard.is_file()]:
+        raise UserError(f"{index} lists shards that are not beside it: {shortlist(missing)}. Copy or download them.")
+    return shards
 
 
 def _is_safetensors(path: Path) -> bool:
@@ -64,13 +101,8 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _read_pickle(path: Path) -> dict[str, Tensor]:
-    # Plain data that training scripts often save beside their weights.
-    scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
-    harmless: list[Any] = [argparse.Namespace, np.ndarray, np.dtype, scalar, array]
-    harmless += [(scalar, "numpy.core.multiarray.scalar"), (array, "numpy.core.multiarray._reconstruct")]
-    harmless += [type(np.dtype(code)) for code in "?bBhiIlLqefd"]
     try:
-        with torch.serialization.safe_globals(harmless):
+        with harmless_allowed():
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError) as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
@@ -92,28 +124,3 @@ def _read_pickle(path: Path) -> dict[str, Tensor]:
 
 def _holds_tensors(tree: Mapping[Any, Any]) -> bool:
     return any(isinstance(v, Tensor) or (isinstance(v, Mapping) and _holds_tensors(v)) for v in tree.values())
-
-
-def _without_wrappers(stored: dict[str, Any], wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Strip as many wrapper prefixes as make the most names fit."""
-    candidates = [{plain_name(name): tensor for name, tensor in stored.items()}]
-    for candidate in candidates:
-        for prefix in WRAPPER_PREFIXES:
-            if any(name.startswith(prefix) for name in candidate) and len(candidates) < 16:
-                candidates.append({name.removeprefix(prefix): tensor for name, tensor in candidate.items()})
-    return max(candidates, key=lambda candidate: len(candidate.keys() & wanted.keys()))
-
-
-def init_from(model: nn.Module, source: Path, strict: bool) -> None:
-    stored, info, left_out = read_any(source)
-    shapes = {plain_name(name): list(tensor.shape) for name, tensor in model.state_dict().items()}
-    stored = _without_wrappers(stored, shapes)
-    # Only a tensor that grew from this model's own shape may bring another one.
-    misfit = load_tensors(model, stored, [name for name, built in info.resized.items() if shapes.get(name) == built])
-    if misfit and (strict or len(misfit.unexpected) + len(misfit.misshaped) == len(stored)):
-        fix = "Check the --task.* flags, or add --no-init-strict to load what fits." if strict else "Nothing fits."
-        if left_out:
-            fix = "This checkpoint leaves tensors out: finish its run, and use the final model."
-        raise UserError(f"The weights {source} do not fit the model.\n{misfit.describe()}\n{fix}")
-    if misfit:
-        log.warning(f"Loaded what fits from {source}.\n{misfit.describe(limit=1000)}")

@@ -1,21 +1,24 @@
 """Weights as safetensors files, under the names of the user's own module."""
 
+import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
 from accel_train.base.atomic_files import check_format, replacing
 from accel_train.base.errors import UserError, shortlist
+from accel_train.base.host_copy import host_copy
 from accel_train.base.name_globs import plain_name
-from accel_train.runtime.fsdp import is_sharded, placed_like
+from accel_train.runtime.fsdp import gathered, is_sharded, placed_like
 
 WEIGHTS_FORMAT = 1
 
@@ -30,6 +33,8 @@ class WeightsInfo:
     progress: dict[str, Any] = field(default_factory=dict)
     resized: dict[str, list[int] | None] = field(default_factory=dict)
     """The tensors that training gave another shape, with the shape that `build_model` gave them, if any."""
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The checksum of each constant tensor that is not stored, since `build_model` or --init-from gives it."""
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -45,12 +50,32 @@ def _tied_groups(model: nn.Module) -> list[tuple[list[str], Tensor]]:
                 f"{name} in the model's state_dict is not a dense tensor, so safetensors cannot hold it. "
                 "Make it a buffer, or move it to the task's state_dict."
             )
+        if not _can_store(tensor.dtype):
+            raise UserError(
+                f"{name} in the model's state_dict is {tensor.dtype}, which safetensors cannot hold. "
+                "Keep it in another dtype (torch.view_as_real for a complex one) or, if it is constant, "
+                "register it with persistent=False."
+            )
         if nn.parameter.is_lazy(tensor):
             raise UserError(f"{name} has no shape yet. Call the lazy model once in build_model.")
         has_memory = not is_sharded(tensor) and tensor.numel() > 0
         memory = (tensor.data_ptr(), tensor.shape, tensor.stride()) if has_memory else id(tensor)
         groups.setdefault(memory, ([], tensor))[0].append(plain_name(name))
     return list(groups.values())
+
+
+@cache
+def _can_store(dtype: torch.dtype) -> bool:
+    try:
+        save({"probe": torch.empty(1, dtype=dtype, device="cpu")})
+    except (KeyError, SafetensorError, RuntimeError, TypeError, ValueError):
+        return False
+    return True
+
+
+def checksum_of(tensor: Tensor) -> str:
+    """Collective for a sharded tensor."""
+    return hashlib.sha256(host_copy(gathered(tensor.detach())).reshape(-1).view(torch.uint8).numpy().data).hexdigest()
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
@@ -78,7 +103,9 @@ def read_weights(path: Path, *, with_tensors: bool = True) -> tuple[dict[str, Te
         if "resized" not in metadata:
             return tensors, WeightsInfo()
         check_format(path, metadata.get("format_version"), WEIGHTS_FORMAT)
-        return tensors, WeightsInfo(**{key: json.loads(metadata[key]) for key in asdict(WeightsInfo())})
+        return tensors, WeightsInfo(
+            **{key: json.loads(metadata[key]) for key in asdict(WeightsInfo()) if key in metadata}
+        )
     except (SafetensorError, OSError, ValueError, KeyError) as error:
         raise UserError(f"{path} is not a whole safetensors file ({error}). Copy or download it again.") from None
 
@@ -107,7 +134,7 @@ def _match_buffers(model: nn.Module, stored: Mapping[str, Any], resizable: Colle
     device = groups[0][1].device if groups else None
     for name in made + parted:
         owner, _, leaf = name.rpartition(".")
-        if owner in modules and leaf not in modules[owner]._parameters:
+        if owner in modules and not isinstance(getattr(modules[owner], leaf, None), nn.Parameter):
             modules[owner].register_buffer(leaf, stored[name].to(device, copy=True))
 
 

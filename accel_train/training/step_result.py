@@ -1,4 +1,4 @@
-"""What came of a step: its figures on the host, and what the caller gets to see."""
+"""What came of a step: its numbers on the host, and what the caller gets to see."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from accel_train.context import Run
+from accel_train.data.train_loader import MicroBatch
 from accel_train.task import Progress
 
 
@@ -25,33 +26,54 @@ class Step:
     """Each loss term over this process's samples."""
     skipped: bool
     figures: Mapping[str, Any]
-    """The latest logged value of each figure, like `val/loss`. This step's own come with the next step."""
+    """The latest logged value of each metric, like `val/loss`. This step's own come with the next step."""
     _requests: set[str] = field(default_factory=set, repr=False)
 
     def request_stop(self) -> None:
-        """Save and end the loop. The same call goes on from there."""
+        """Save and end the loop. The same call resumes from there."""
         self._requests.add("stop")
 
     def request_save(self) -> None:
+        """Write a checkpoint of this step."""
         self._requests.add("save")
 
     def request_evaluation(self) -> None:
-        """Validate and draw. It does not count towards the best model or the patience."""
+        """Validate and visualise. It does not count towards the best model or the patience."""
         self._requests.add("evaluate")
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a step's forward and backward passes, on the host."""
+
     loss: float
+    """The objective over this process's samples."""
     sums: dict[str, tuple[float, float]]
     """For each term: its means times their counts, and the counts."""
     norms: dict[str, float]
     weights: Mapping[str, float]
     counted: set[str]
-    has_gradients: bool
+    with_gradient: frozenset[Any]
+    """The parameters that have one."""
     is_finite: bool
     """The same on every process."""
+    culprits: list[tuple[str, MicroBatch]]
+    """Each term that is not finite, in words, with its micro-batch."""
+    micro_batches: list[MicroBatch]
+    last_batch: Any
+    """On the device, as the task's losses saw it."""
+
+    @property
+    def has_gradients(self) -> bool:
+        return bool(self.with_gradient)
+
+    @property
+    def should_apply(self) -> bool:
+        """Whether the optimizer may step."""
+        return self.is_finite and self.has_gradients
 
     def as_step(self, run: Run, progress: Progress, model: nn.Module) -> Step:
+        """Return what the loop yields to its caller."""
         terms = {name: total / count for name, (total, count) in self.sums.items() if count}
-        return Step(run.state.logged_step, progress, model, self.loss, terms, not self.is_finite, run.state.figures)
+        metrics = dict(run.state.metrics)
+        return Step(run.state.logged_step, progress, model, self.loss, terms, not self.is_finite, metrics)

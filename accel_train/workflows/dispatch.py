@@ -1,10 +1,11 @@
 """Call a loop as the config asks: once, once per phase, as a dry run, or not at all."""
 
+import dataclasses
 from collections.abc import Generator
 from functools import partial
 
 from accel_train.base.errors import no_match
-from accel_train.config.layers import configure
+from accel_train.config.layers import config_class, configure
 from accel_train.config.schema import Config
 from accel_train.task import Task
 from accel_train.training.step_result import Step
@@ -17,7 +18,11 @@ def run(task: Task, config: Config | None = None, loop: Loop | None = None) -> G
     """Train `task`, yielding after each optimizer step. `loop` is your copy of `accel_train.loop.train`."""
     from accel_train.loop import train  # here, since the loop imports the package's public names
 
-    config, loop = config or configure(task), loop or train
+    loop = loop or train
+    config = config or configure(task, loop)
+    if not isinstance(config, config_class(loop)):  # the loop's own flags keep their defaults
+        values = {field.name: getattr(config, field.name) for field in dataclasses.fields(Config)}
+        config = config_class(loop)(**values)
     if config.eval_only:
         evaluate_only(task, config)
     elif config.dry_run:

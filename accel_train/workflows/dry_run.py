@@ -7,14 +7,14 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from accel_train.config.conversion import flatten
 from accel_train.config.layers import LENGTHS, nest, overlay
 from accel_train.config.schema import Config
-from accel_train.lifecycle.finishing import unfinished
-from accel_train.lifecycle.opening import DRY_RUN_PREFIX, launch
+from accel_train.lifecycle.launching import launch
 from accel_train.model.exporting import load_model
 from accel_train.storage.run_folder import is_finished
 from accel_train.task import Task
@@ -43,25 +43,26 @@ def dry_run(task: Task, config: Config, run: Loop) -> Generator[Step, None, None
         # Several machines share no temporary folder, but they do share the one above --out.
         is_one_machine = len(set(peers.gather(socket.gethostname()))) == 1
         parent = None if is_one_machine else next(path for path in launched.folder.resolve().parents if path.exists())
-        folder = Path(peers.on_main(lambda: tempfile.mkdtemp(prefix=DRY_RUN_PREFIX, dir=parent)))
+        folder = Path(peers.on_main(lambda: tempfile.mkdtemp(prefix="accel-train-dry-run-", dir=parent)))
         try:
             phases = {}
             for phase in planned:
                 own = {key: value for key, value in nest(config.phases[phase.name]).items() if key not in LENGTHS}
                 phases[phase.name] = own | flatten(_shortened(phase.config))
             short = overlay(overlay(config, _shortened(config)), {"phases": phases})
-            short = dataclasses.replace(short, out=folder, resume=None, fresh=False)
+            short = dataclasses.replace(short, out=folder, resume=None, fresh=False, _is_trial=True)
             # Each launch stops after its step, so the next one must load the checkpoint to finish.
             for _ in range(len(planned) + 2):
                 if not peers.on_main(lambda: is_finished(folder)):
-                    for step in run(own_task := copy.copy(task), short):  # as unused as in a new process
-                        step.request_stop()
-                        yield step
+                    steps = run(own_task := copy.copy(task), short)  # as unused as in a new process
+                    with launched.turns.callers(), closing(steps):
+                        for step in steps:
+                            step.request_stop()
+                            yield step
             if not planned:  # each later phase has loaded the export of the one before it
                 load_model(folder, own_task)
             peers.wait()
         finally:
-            unfinished.discard(folder)
             if peers.is_main:
                 shutil.rmtree(folder, ignore_errors=True)
-        log.info("Dry run passed: a step, evaluation, drawing, saving and reloading all work. Nothing was kept.")
+        log.info("Dry run passed: a step, evaluation, pictures, saving and reloading all work. Nothing was kept.")

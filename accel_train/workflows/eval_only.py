@@ -1,4 +1,4 @@
-"""--eval-only: the figures of stored weights. Nothing that training reads is written."""
+"""--eval-only: the metrics of stored weights. Nothing that training reads is written."""
 
 import dataclasses
 import logging
@@ -17,42 +17,45 @@ from accel_train.config.layers import read_config_file, to_yaml
 from accel_train.config.schema import Config
 from accel_train.context import Run
 from accel_train.data.eval_loader import EvalBatch
-from accel_train.evaluation.evaluator import draw_set, inference
+from accel_train.evaluation.best_model import load_best
+from accel_train.evaluation.evaluator import visualize_set
+from accel_train.evaluation.inference import call_on, inference
 from accel_train.evaluation.measuring import (
     Measured,
     batches_of,
-    call_on,
+    marked_raw,
     measure,
-    model_figures,
-    per_sample,
-    term_figures,
+    model_metrics,
+    scores_batch_losses,
+    term_metrics,
 )
-from accel_train.lifecycle.opening import assemble, launch, lock_folder, output_folder
-from accel_train.lifecycle.resuming import Origin
+from accel_train.evaluation.sample_values import per_sample
+from accel_train.lifecycle.assembling import assemble
+from accel_train.lifecycle.launching import launch, output_folder
 from accel_train.model.building import build_model
+from accel_train.model.weight_loading import load_weights
 from accel_train.reporting.media_files import write_media
 from accel_train.reporting.results import closing_summary, write_csv, write_results
 from accel_train.runtime.resource_errors import explained
-from accel_train.storage import weight_sources
-from accel_train.storage.run_folder import RESULTS, read_record, update_record
-from accel_train.storage.weights import load_tensors, model_tensors, read_weights, write_tensors
+from accel_train.storage import layout, weight_sources
+from accel_train.storage.checkpoints import Checkpoint
+from accel_train.storage.run_folder import read_record, update_record
+from accel_train.storage.weights import model_tensors, write_tensors
 from accel_train.task import Progress, Task, defines
 from accel_train.workflows.phase_plan import plan_phases
 
 log = logging.getLogger(__name__)
 
-EVAL_FOLDER = "eval"
-
 
 def _holds_run(folder: Path) -> bool:
     record = read_record(folder)
-    return bool(record) and not record.get("is_evaluation") and (folder / "config.yaml").exists()
+    return bool(record) and not record.get("is_evaluation") and (folder / layout.CONFIG).exists()
 
 
 def weights_to_evaluate(out: Path, init_from: Path | None) -> Path:
     """The run in `out` outranks the weights that it started from."""
     if _holds_run(out):
-        started_from = read_config_file(out / "config.yaml").get("init_from")
+        started_from = read_config_file(out / layout.CONFIG).get("init_from")
         if init_from is None or (started_from and Path(started_from).resolve() == init_from.resolve()):
             return out
     if init_from is None:
@@ -71,32 +74,66 @@ def evaluate_only(task: Task, config: Config) -> None:
         phases = plan_phases(task, config)
         phase = next((phase for phase in phases if phase.name == progress.phase), phases[-1])
         task, config = phase.task, phase.config
-    config = dataclasses.replace(config, out=out / EVAL_FOLDER if holds_run else out, init_from=source)
+    config = dataclasses.replace(config, out=out / layout.EVALUATION if holds_run else out, init_from=source)
 
     with launch(task, config) as launched, explained(launched.config):
-        lock_folder(launched)
-        run = assemble(task, launched, Origin())
+        launched.lock_folder()
+        run = assemble(task, launched, earlier=None)
         if not (run.data.val or run.data.test):
             raise UserError("--eval-only needs a validation or test set, and build_data gave none.")
+        if config.eval.save_metrics and scores_batch_losses(run):
+            raise UserError(
+                "--eval.save-metrics needs a value per sample, which batch_losses has not. Give the task `metrics`."
+            )
+        scored = _weights_to_score(config, source)
         model = build_model(run)
         run.peers.on_main(lambda: _begin(run))
-        launched.logs.write_to(run.folder / "logs")
+        launched.turns.logs.write_to(run.folder / layout.LOGS)
+        best = source / layout.BEST_MODEL if run.data.test and (source / layout.BEST_MODEL).is_file() else None
         results: dict[str, Any] = {"step": info.step}
-        with inference(run, model):
-            results |= model_figures(run, model)
-            for name, dataset in run.data.val.items():
-                results |= _evaluate(run, model, name, dataset, config.eval.samples, progress)
-                if run.peers.is_main and config.media.samples and defines(task, "visualize"):
-                    draw_set(run, model, name, dataset, partial(_write_media, run, info.step))
-        if run.data.test and (best := source / "best.safetensors").is_file():  # as the run itself tests
-            tensors, best_info = read_weights(best)
-            load_tensors(model, tensors, model_tensors(model))
-            results["best_step"] = best_info.step
-        with inference(run, model):
-            for name, dataset in run.data.test.items():
-                results |= _evaluate(run, model, name, dataset, None, progress)
+        for number, raw in enumerate(scored):
+            if raw:
+                load_weights(task, model, raw.evaluation_weights(with_ema=False), raw.info, model_tensors(model))
+            metrics = _validate(run, model, progress, info.step, writes_files=number == 0)
+            metrics |= {} if best else _test(run, model, progress, writes_files=number == 0)
+            results |= marked_raw(metrics, run.data.val | run.data.test) if number else metrics
+        if best:  # as the run itself tests
+            results["best_step"] = load_best(run, model, best)
+            results |= _test(run, model, progress, writes_files=True)
         run.peers.on_main(lambda: write_results(run.folder, results, run.data.val | run.data.test))
         log.info(closing_summary(run.folder, results))
+
+
+def _weights_to_score(config: Config, source: Path) -> list[Checkpoint | None]:
+    """None for the source's own weights, and a checkpoint for the raw ones in it."""
+    if config.eval.weights == "average" or config.ema_decay is None:
+        return [None]
+    found = weight_sources.locate(source)
+    checkpoint = found if isinstance(found, Checkpoint) else weight_sources.newest_checkpoint(source)
+    if checkpoint is None:
+        raise UserError(
+            f"--eval.weights {config.eval.weights} needs the raw weights, which only a checkpoint holds, and {source} "
+            "has none. Give a run folder or a checkpoint, or add --eval.weights average."
+        )
+    return [checkpoint] if config.eval.weights == "raw" else [None, checkpoint]
+
+
+def _validate(run: Run, model: nn.Module, progress: Progress, step: int, writes_files: bool) -> dict[str, float]:
+    with inference(run, model):
+        metrics = model_metrics(run, model)
+        for name, dataset in run.data.val.items():
+            metrics |= _evaluate(run, model, name, dataset, run.config.eval.samples, progress, writes_files)
+            if writes_files and run.peers.is_main and run.config.media.samples and defines(run.task, "visualize"):
+                visualize_set(run, model, name, dataset, partial(_write_media, run, step))
+    return metrics
+
+
+def _test(run: Run, model: nn.Module, progress: Progress, writes_files: bool) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    with inference(run, model):
+        for name, dataset in run.data.test.items():
+            metrics |= _evaluate(run, model, name, dataset, None, progress, writes_files)
+    return metrics
 
 
 def _begin(run: Run) -> None:
@@ -106,38 +143,42 @@ def _begin(run: Run) -> None:
     if not record and (taken := [name for name in ("samples", "outputs") if (run.folder / name).exists()]):
         raise UserError(f"The evaluation would overwrite {shortlist(taken)} in {run.folder}. Choose another --out.")
     update_record(run.folder, is_evaluation=True)
-    for name in RESULTS:  # of an earlier evaluation
+    for name in layout.SUMMARIES:  # of an earlier evaluation
         (run.folder / name).unlink(missing_ok=True)
-    for name in ("samples", "outputs", "media"):
+    for name in ("samples", "outputs", layout.MEDIA):
         shutil.rmtree(run.folder / name, ignore_errors=True)
-    write_text(run.folder / "config.yaml", to_yaml(run.identity["settings"]))
+    write_text(run.folder / layout.CONFIG, to_yaml(run.identity["settings"]))
 
 
 def _write_media(run: Run, step: int, prefix: str, media: Mapping[str, Any], suffix: str) -> None:
     for name, item in media.items():
-        write_media(run.folder / "media", f"{prefix}/{name}{suffix}", step, item, run.config.media)
+        write_media(run.folder / layout.MEDIA, f"{prefix}/{name}{suffix}", step, item, run.config.media)
 
 
 def _evaluate(
-    run: Run, model: nn.Module, name: str, dataset: Any, limit: int | None, progress: Progress
+    run: Run, model: nn.Module, name: str, dataset: Any, limit: int | None, progress: Progress, writes_files: bool
 ) -> dict[str, float]:
     config, stem = run.config.eval, file_name(name.replace("/", "-"))
     # Loss terms are means over a batch, so only a batch of one gives a sample's own.
     size = 1 if config.save_metrics and not defines(run.task, "metrics") else None
-    save = partial(_save_outputs, run, model, name, run.folder / "outputs" / stem) if config.save_outputs else None
+    save = (
+        partial(_save_outputs, run, model, name, run.folder / "outputs" / stem)
+        if config.save_outputs and writes_files
+        else None
+    )
     measured = measure(run, model, batches_of(run, name, dataset, limit, size), progress, save)
     if measured is None:
-        raise Interrupted(run.stop_signal)
-    if config.save_metrics:
+        raise Interrupted(run.ending.signal)
+    if config.save_metrics and writes_files:
         run.peers.on_main(lambda: _save_metrics(run, measured, progress, run.folder / "samples" / f"{stem}.csv"))
-    return measured.figures
+    return measured.metrics
 
 
 def _save_metrics(run: Run, measured: Measured, progress: Progress, path: Path) -> None:
     rows = []
-    for indices, values in measured.rows:
+    for _, indices, values in measured.rows:
         if not defines(run.task, "metrics"):
-            values = {name: [value] for name, value in term_figures(run, [values], progress).items()}
+            values = {name: [value] for name, value in term_metrics(run, [values], progress).items()}
         for position, index in enumerate(indices):
             own = {name: column[position] for name, column in values.items()}
             rows.append({"index": index} | {k: v.tolist() if isinstance(v, Tensor) else v for k, v in own.items()})
@@ -146,10 +187,8 @@ def _save_metrics(run: Run, measured: Measured, progress: Progress, path: Path) 
 
 
 def _save_outputs(run: Run, model: nn.Module, name: str, folder: Path, batch: EvalBatch) -> None:
-    with run.accelerator.autocast():
-        outputs = per_sample(
-            "predict_outputs", call_on(run, name, batch, partial(run.task.predict_outputs, model)), len(batch.indices)
-        )
+    given = call_on(run, name, batch, partial(run.task.predict_outputs, model))
+    outputs = per_sample("predict_outputs", given, len(batch.indices))
     if other := [key for key, column in outputs.items() if not isinstance(column[0], Tensor)]:
         raise UserError(f"predict_outputs must give tensors, and {shortlist(other)} is none. Put names in metrics.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -10,9 +10,8 @@ from accel_train.base.atomic_files import file_name
 from accel_train.base.errors import UserError, no_match
 from accel_train.config.layers import LENGTHS, apply_layers, nest, overlay
 from accel_train.config.schema import Config
+from accel_train.config.traits import WHOLE_RUN, with_trait
 from accel_train.task import Task
-
-WHOLE_RUN_ONLY = ("out", "phases", "last_phase", "resume", "fresh", "eval_only", "dry_run", "init_from")
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def plan_phases(task: Task, config: Config) -> list[PlannedPhase]:
         try:
             if name != file_name(name):
                 raise UserError("its name becomes a folder's, so use letters, digits, - and _ only.")
-            if refused := [key for key in WHOLE_RUN_ONLY if key in layer]:
+            if refused := [key for key in with_trait(config, WHOLE_RUN) if key in layer]:
                 raise UserError(f"{refused[0]} belongs to the whole run. Move it out of the phase.")
             from_best, own_task = bool(layer.pop("from_best", False)), overlay(task, layer.pop("task", {}), "task")
             if from_best and not (planned and planned[-1].config.eval.best):

@@ -8,7 +8,6 @@ import shutil
 from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from accel_train.base.atomic_files import replacing, scratch_folder, write_text
 from accel_train.base.errors import UserError, no_match
@@ -17,13 +16,14 @@ from accel_train.config.layers import describe, overlay, to_yaml
 from accel_train.config.schema import Config, Phase
 from accel_train.lifecycle import compatibility
 from accel_train.lifecycle.finishing import move_export
-from accel_train.lifecycle.opening import launch, lock_folder
+from accel_train.lifecycle.launching import launch
 from accel_train.lifecycle.resuming import find_origin, has_gone_back, is_kin
 from accel_train.reporting.results import closing_summary, write_results
+from accel_train.storage import layout
 from accel_train.storage.checkpoints import list_checkpoints, open_checkpoint
 from accel_train.storage.mirror import prepare_remote
+from accel_train.storage.records import RunRecord
 from accel_train.storage.run_folder import (
-    OUTCOME,
     add_notice,
     is_finished,
     read_record,
@@ -41,8 +41,8 @@ Loop = Callable[[Task, Config], Generator[Step, None, None]]
 
 
 def _in_folder(config: Config, top: Path, name: str) -> Config:
-    remote = config.checkpoint.remote and f"{config.checkpoint.remote.rstrip('/')}/phases/{name}"
-    return overlay(config, {"out": top / "phases" / name, "checkpoint": {"remote": remote}})
+    remote = config.checkpoint.remote and f"{config.checkpoint.remote.rstrip('/')}/{layout.PHASES}/{name}"
+    return overlay(config, {"out": top / layout.PHASES / name, "checkpoint": {"remote": remote}})
 
 
 def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, None]:
@@ -51,37 +51,39 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
         config, top, peers = launched.config, launched.folder, launched.peers
         phases = [dataclasses.replace(p, config=_in_folder(p.config, top, p.name)) for p in plan_phases(task, config)]
         for phase in phases:
-            split_batch(phase.config.batch_size, phase.config.micro_batch_size, peers.count)
-        lock_folder(launched)
+            if phase.config.micro_batches is None:  # else the task may have a batch sampler, which sizes its batches
+                split_batch(phase.config.batch_size, phase.config.micro_batch_size, peers.count)
+        launched.lock_folder()
         record = peers.on_main(lambda: _begin(task, config, top, phases))
         names = [phase.name for phase in phases]
         first = names.index(record.get("first_phase") or names[0])
 
-        ending: dict[str, Any] = {"last_step": 0, "history": None, "seen_terms": []}
+        ending: RunRecord = {"last_step": 0, "history": None, "seen_terms": []}
         for number, phase in list(enumerate(phases))[first:]:
-            folder = top / "phases" / phase.name
-            later = [top / "phases" / name for name in list(config.phases)[number + 1 :]]
+            folder = top / layout.PHASES / phase.name
+            later = [top / layout.PHASES / name for name in list(config.phases)[number + 1 :]]
             is_closed = peers.on_main(partial(_has_begun, later))
             alike = itertools.takewhile(lambda p: p.config.init_strict, phases[number + 1 :])
             so_far = ending["last_step"], ending["history"], ending["seen_terms"]
             place = Phase(phase.name, top, record["run_id"], *so_far, {p.name: p.config for p in alike})
             own = dataclasses.replace(phase.config, _phase=place)
             if number:
-                earlier = top / "phases" / names[number - 1]
-                source = earlier / ("best.safetensors" if phase.from_best else "model.safetensors")
+                earlier = top / layout.PHASES / names[number - 1]
+                source = earlier / (layout.BEST_MODEL if phase.from_best else layout.MODEL)
                 own = dataclasses.replace(own, init_from=source)
             if number == first and config.resume:
                 own = dataclasses.replace(own, resume=config.resume)
             if not (is_closed and peers.on_main(partial(_is_done, folder, phase.task, own))):
-                yield from loop(phase.task, own)
+                with launched.turns.callers():
+                    yield from loop(phase.task, own)
             ending = peers.on_main(partial(read_record, folder))
             if not ending.get("finished"):
                 return
-        peers.on_main(lambda: _conclude(task, config, top, top / "phases" / names[-1]))
+        peers.on_main(lambda: _conclude(task, config, top, top / layout.PHASES / names[-1]))
 
 
 def _has_begun(folders: list[Path]) -> bool:
-    return any(list_checkpoints(folder / "checkpoints") or is_finished(folder) for folder in folders)
+    return any(list_checkpoints(folder / layout.CHECKPOINTS) or is_finished(folder) for folder in folders)
 
 
 def _is_done(folder: Path, task: Task, config: Config) -> bool:
@@ -89,22 +91,22 @@ def _is_done(folder: Path, task: Task, config: Config) -> bool:
     if not is_finished(folder):
         return False
     old, new = read_record(folder)["identity"]["settings"], describe(task, config)
-    compatibility.refuse_or_accept(compatibility.changed_settings(old, new), folder, config.accept_changes)
+    compatibility.refuse_or_accept(compatibility.changed_settings(old, new, config), folder, config.accept_changes)
     if compatibility.length_of(old) != compatibility.length_of(new):
         add_notice(folder, 0, f"{folder} keeps its length, since a later phase builds on it.")
     return True
 
 
-def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) -> dict[str, Any]:
+def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) -> RunRecord:
     names, record = [phase.name for phase in phases], read_record(top)
     if config.fresh:
         find_origin(config, top, {})  # which refuses to move the weights to start from
         for phase in phases:
-            prepare_remote(phase.config, top / "phases" / phase.name, set_aside_after=0)
+            prepare_remote(phase.config, top / layout.PHASES / phase.name, set_aside_after=0)
         start_over(top)
-    elif record and (list_checkpoints(top / "checkpoints") or "identity" in record):
+    elif record and (list_checkpoints(top / layout.CHECKPOINTS) or "identity" in record):
         raise UserError(f"{top} holds a run without phases. Add --fresh to set it aside, or choose another --out.")
-    elif begun := [name for name in record.get("phases", []) if _has_begun([top / "phases" / name])]:
+    elif begun := [name for name in record.get("phases", []) if _has_begun([top / layout.PHASES / name])]:
         order = record["phases"][: record["phases"].index(begun[-1]) + 1]
         if list(config.phases)[: len(order)] != order:
             raise UserError(
@@ -115,12 +117,12 @@ def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) ->
         _go_back(config, top, phases)
         update_record(top, resumed_from=[str(config.resume.resolve()), describe(task, config)])
     elif not (config.fresh or record) and config.checkpoint.remote:  # an empty disk takes up the mirrored run's id
-        prepare_remote(phases[0].config, top / "phases" / names[0] / "checkpoints")
-        if mirrored := read_record(top / "phases" / names[0]):
+        prepare_remote(phases[0].config, top / layout.PHASES / names[0] / layout.CHECKPOINTS)
+        if mirrored := read_record(top / layout.PHASES / names[0]):
             update_record(top, run_id=mirrored["run_id"])
     record = update_record(top, phases=list(config.phases))
-    if not _has_begun([top / "phases" / name for name in names]):
-        write_text(top / "config.yaml", to_yaml(describe(task, config)))
+    if not _has_begun([top / layout.PHASES / name for name in names]):
+        write_text(top / layout.CONFIG, to_yaml(describe(task, config)))
     return record
 
 
@@ -130,22 +132,22 @@ def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
     manifest = checkpoint.manifest
     if manifest["phase"] not in names:
         raise no_match(f"The phase of --resume {config.resume},", str(manifest["phase"]), names)
-    if _has_begun(list(top.glob("phases/*"))) and not is_kin(read_record(top), checkpoint):
+    if _has_begun(list(top.glob(f"{layout.PHASES}/*"))) and not is_kin(read_record(top), checkpoint):
         raise UserError(f"--out {top} holds another run than --resume {config.resume}. Choose a new --out.")
     later = phases[names.index(manifest["phase"]) + 1 :]
     for phase in later:
-        prepare_remote(phase.config, top / "phases" / phase.name, set_aside_after=0)
-    folders = [f"phases/{phase.name}" for phase in later]
-    set_aside(top, [*folders, *OUTCOME], f"after-step-{checkpoint.info.step}")
+        prepare_remote(phase.config, top / layout.PHASES / phase.name, set_aside_after=0)
+    folders = [f"{layout.PHASES}/{phase.name}" for phase in later]
+    set_aside(top, [*folders, *layout.OUTCOME], f"after-step-{checkpoint.info.step}")
     update_record(top, parent_id=manifest["run_id"], first_phase=manifest["phase"], finished=False)
 
 
 def _conclude(task: Task, config: Config, top: Path, last: Path) -> None:
-    results, record = json.loads((last / "results.json").read_bytes()), read_record(last)
-    if is_finished(top) and json.loads((top / "results.json").read_bytes()) == results:
-        log.info(f"{top} holds a finished run. Make it longer to go on, or add --fresh to start over.")
+    results, record = json.loads((last / layout.RESULTS).read_bytes()), read_record(last)
+    if is_finished(top) and json.loads((top / layout.RESULTS).read_bytes()) == results:
+        log.info(f"{top} holds a finished run. Make it longer to resume it, or add --fresh to start over.")
         return
-    for name in ("model.safetensors", "best.safetensors"):
+    for name in (layout.MODEL, layout.BEST_MODEL):
         if (last / name).exists():
             with replacing(top / name) as copy:
                 shutil.copyfile(last / name, copy)
@@ -155,7 +157,7 @@ def _conclude(task: Task, config: Config, top: Path, last: Path) -> None:
         for name in record.get("exports", []):
             (shutil.copytree if (last / name).is_dir() else shutil.copyfile)(last / name, scratch / name)
             move_export(scratch / name, top)
-    write_text(top / "config.yaml", to_yaml(describe(task, config)))
+    write_text(top / layout.CONFIG, to_yaml(describe(task, config)))
     write_results(top, results, [name for name in record["identity"]["data"] if not name.startswith("train")])
     update_record(top, finished=True)
     if not config.dry_run:

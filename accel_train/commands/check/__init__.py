@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from accel_train.commands.check import probes, runs
-from accel_train.commands.check.findings import Finding
+from accel_train.commands.check.findings import Finding, judge_settings
 from accel_train.commands.check.trials import Trials
 from accel_train.commands.flags import parse_command
-from accel_train.config.task_lookup import task_name
+from accel_train.config.task_lookup import copied_loop, task_name
 
 USAGE = """usage: accel-train check [RECIPE | file.py:Class] [flags]
 
@@ -33,13 +33,15 @@ def check(arguments: list[str]) -> Iterator[Finding]:
         yield pair if isinstance(pair, Finding) else runs.judge_process_count(whole, pair)
         yield from [probed] if isinstance(probed, Finding) else probed
         yield from whole.findings
+        yield from dict.fromkeys([*whole.hazards, *(() if isinstance(pair, Finding) else pair.hazards)])
+        yield from judge_settings(*parse_command(arguments, "task.py", copied_loop))
 
 
 def main(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(USAGE)
         return
-    task, _ = parse_command(arguments, "task.py")
+    task, _ = parse_command(arguments, "task.py", copied_loop)
     print(f"Checking {task_name(type(task))}...", flush=True)
     verdicts = []
     for finding in check(arguments):

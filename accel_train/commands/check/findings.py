@@ -1,5 +1,15 @@
+"""What `check` reports."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
+
+from accel_train.base import hazards
+from accel_train.config.best_metric import direction_by_name, unknown_direction
+from accel_train.config.schema import Config
+from accel_train.task import Task, defines
 
 
 @dataclass(frozen=True)
@@ -8,3 +18,29 @@ class Finding:
     topic: str
     text: str
     fix: str = ""
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.findings: list[Finding] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.findings.append(Finding("FAULT", *vars(record)["hazard"]))
+
+
+@contextmanager
+def hazards_as_faults() -> Iterator[list[Finding]]:
+    """What a run within it warns of."""
+    hazards.log.addHandler(collector := _Collector())
+    try:
+        yield collector.findings
+    finally:
+        hazards.log.removeHandler(collector)
+
+
+def judge_settings(task: Task, config: Config) -> Iterator[Finding]:
+    """Those that the short runs have turned off."""
+    best = config.eval.best
+    if best and config.eval.direction == "auto" and defines(task, "metrics") and not direction_by_name(best):
+        yield Finding("FAULT", *unknown_direction(best))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from accel_train.base.batches import map_leaves, to_device
+from accel_train.base.batches import leaves_of, to_device
 from accel_train.base.seeding import seed_generators
 from accel_train.commands.check.findings import Finding
 from accel_train.context import Run
@@ -61,6 +61,9 @@ def _fingerprints(run: Run, name: str, dataset: Any) -> Iterator[bytes]:
     samples: Iterator[Any]
     if is_stream(dataset):
         samples = itertools.islice(dataset, MOST_SAMPLES)
+    elif run.loader.lists and name in run.data.train:  # its indices need not be numbers
+        listed = {repr(index): index for indices in run.loader.lists.of_epoch(0) for index in indices}
+        samples = (fetch(run.task, name, dataset, [index]) for index in listed.values())
     else:
         order = permute(np.arange(min(len(dataset), MOST_SAMPLES)), len(dataset), key=0).tolist()
         samples = (fetch(run.task, name, dataset, [index]) for index in order)
@@ -75,8 +78,7 @@ def _fingerprints(run: Run, name: str, dataset: Any) -> Iterator[bytes]:
 
 def _content(sample: Any) -> bytes:
     """Names, indices and labels are left out where there are arrays to go by."""
-    leaves: list[Any] = []
-    map_leaves(leaves.append, to_device(sample, torch.device("cpu")))
+    leaves = leaves_of(to_device(sample, torch.device("cpu")))
     if arrays := [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.numel() > 1]:
         return b"".join(array.detach().double().numpy().tobytes() for array in arrays)
     return repr([leaf.tolist() if isinstance(leaf, Tensor) else leaf for leaf in leaves]).encode()

@@ -3,12 +3,11 @@
 import math
 import time
 from contextlib import closing
-from typing import Any
+from functools import partial
 
 import numpy as np
 from torch import nn
 
-from accel_train.base.batches import cloned, to_device
 from accel_train.base.errors import shortlist
 from accel_train.base.name_globs import named_parameters
 from accel_train.commands.check.findings import Finding
@@ -16,14 +15,22 @@ from accel_train.commands.check.overlap import judge_overlap
 from accel_train.commands.check.splitting import judge_micro_batch_size
 from accel_train.commands.check.trials import Subject
 from accel_train.context import Run
-from accel_train.evaluation.evaluator import inference
+from accel_train.data.train_loader import MicroBatch
+from accel_train.evaluation.inference import inference
 from accel_train.evaluation.measuring import batches_of, measure
 from accel_train.lifecycle.opening import open_run
+from accel_train.model.batch_losses import embed_ahead
 from accel_train.model.building import build_model
+from accel_train.model.forward_pass import prepare_batch
 from accel_train.model.growth import ModelChanges
-from accel_train.model.objective import Objective, weigh_terms
-from accel_train.optim.combined import Optimizers
-from accel_train.task import Progress
+from accel_train.model.objective import Objective
+from accel_train.model.weighing import weigh_terms
+from accel_train.optim.clipping import clip_gradients
+from accel_train.optim.closures import Closure
+from accel_train.optim.combined import build_optimizer
+from accel_train.task import Progress, defines
+from accel_train.training.step_record import StepRecord
+from accel_train.training.step_result import Outcome
 
 REPEATS, LEAST_REPEATS = 30, 6
 SECONDS_PER_PROBE = 4.0
@@ -42,32 +49,35 @@ def probe(subject: Subject) -> list[Finding]:
 
 
 class Learner:
+    """Steps on batches of the caller's choice, with the loop's own parts."""
+
     def __init__(self, run: Run, model: nn.Module) -> None:
         self.run, self.model, self.progress = run, model, Progress(0, 0.0, 0, run.phase)
         self.changes = ModelChanges(run, model)
         self.changes.before_step(self.progress)
-        self.objective, self.optimizers = Objective(run, model), Optimizers(run, model)
+        self.objective, self.optimizer = Objective(run, model), build_optimizer(run, model)
         self.batches = run.cleanup.enter_context(closing(run.loader.steps(0, run.accelerator.device)))
 
-    def backward(self, micro_batches: list[Any], progress: Progress) -> float:
-        run, total = self.run, 0.0
-        self.optimizers.zero_grad()
-        for micro, weighing in zip(micro_batches, weigh_terms(run, micro_batches, progress), strict=True):
-            run.seed("use", micro.number)
-            batch = run.task.augment_batch(to_device(cloned(micro.batch), run.accelerator.device), progress)
-            loss = self.objective(batch, progress, weighing)[0] / len(micro_batches)
-            loss.backward()
-            total += loss.item()
-        return total
+    def compute_gradients(self, micro_batches: list[MicroBatch], progress: Progress) -> Outcome:
+        run, record = self.run, StepRecord(self.run)
+        self.optimizer.zero_grad()
+        weighings = embed_ahead(run, self.objective, micro_batches, weigh_terms(run, micro_batches, progress), progress)
+        for micro, weighing in zip(micro_batches, weighings, strict=True):
+            batch = prepare_batch(run, micro, progress, keep_original=True)
+            loss, terms = self.objective(batch, progress, weighing)
+            run.accelerator.backward(loss)
+            record.add(micro, batch, weighing, terms)
+        return record.read(self.objective, clip_gradients(run, self.optimizer))
 
-    def step(self, warmth: float) -> None:
-        nn.utils.clip_grad_norm_(self.optimizers.parameters, self.run.config.optim.clip or math.inf)
-        self.optimizers.clip_modules()
-        peaks = [group["lr"] for group in self.optimizers.param_groups]
-        for group in self.optimizers.param_groups:
+    def step(self, outcome: Outcome, progress: Progress, warmth: float) -> None:
+        groups = [group for group in self.optimizer.param_groups if group.get("lr") is not None]
+        peaks = [group["lr"] for group in groups]
+        for group in groups:
             group["lr"] = group["lr"] * warmth
-        self.optimizers.step()
-        for group, peak in zip(self.optimizers.param_groups, peaks, strict=True):
+        self.optimizer.step(
+            Closure(self.run, outcome, partial(self.compute_gradients, outcome.micro_batches, progress))
+        )
+        for group, peak in zip(groups, peaks, strict=True):
             group["lr"] = peak
 
 
@@ -75,8 +85,10 @@ def judge_repeated_batch(learner: Learner) -> Finding:
     micro_batches, began = next(learner.batches), time.monotonic()
     losses: list[float] = []
     while len(losses) < REPEATS and (len(losses) < LEAST_REPEATS or time.monotonic() - began < SECONDS_PER_PROBE):
-        losses.append(learner.backward(micro_batches, learner.progress))
-        learner.step(min(1.0, len(losses) / 10) if learner.run.config.optim.warmup else 1.0)
+        outcome = learner.compute_gradients(micro_batches, learner.progress)
+        losses.append(outcome.loss)
+        has_warmup = learner.run.config.optim.warmup or defines(learner.run.task, "build_scheduler")
+        learner.step(outcome, learner.progress, min(1.0, len(losses) / 10) if has_warmup else 1.0)
     last = min(losses[-len(losses) // 3 :])
     course = f"from {losses[0]:.4g} to {last:.4g} in {len(losses)} steps"
     if last < losses[0] - 1e-5 * abs(losses[0]):
@@ -94,12 +106,18 @@ def judge_gradients(learner: Learner, real_steps: int) -> Finding:
     for step in sorted({*range(6), real_steps // 2, real_steps // 2 + 1, max(0, real_steps - 2), real_steps - 1}):
         progress = Progress(step, min(1.0, step / real_steps), 0, learner.run.phase)
         if learner.changes.before_step(progress):
-            learner.optimizers.follow_model()
-        learner.backward(next(learner.batches), progress)
+            learner.optimizer.follow_model()
+        outcome = learner.compute_gradients(next(learner.batches), progress)
         for name, parameter in named_parameters(learner.model).items():
             trainable |= {name} if parameter.requires_grad else set()
             reached |= {name} if parameter.grad is not None and parameter.grad.any() else set()
-        learner.step(0.1)
+        learner.step(outcome, progress, 0.1)
+    held = set(learner.optimizer.parameters)
+    if forgotten := [name for name, p in named_parameters(learner.model).items() if name in reached and p not in held]:
+        fix = "Give them to an optimizer in build_optimizer, or --freeze them."
+        return Finding(
+            "FAULT", "gradients", f"these trainable parameters have no optimizer: {shortlist(forgotten)}.", fix
+        )
     if idle := sorted(trainable - reached):
         fix = "Use them in a loss term, with no .detach(), rounding or no_grad on the way; or --freeze them."
         return Finding("FAULT", "gradients", f"these trainable parameters get no gradient: {shortlist(idle)}.", fix)
@@ -111,11 +129,11 @@ def judge_evaluation(run: Run, model: nn.Module) -> Finding:
     if not sets:
         return Finding("unknown", "evaluation", "the task has no validation set.")
     rounds: list[dict[str, float]] = [{}, {}]
-    for figures in rounds:
+    for metrics in rounds:
         with inference(run, model):
             for name, dataset in sets.items():
                 measured = measure(run, model, batches_of(run, name, dataset, run.config.eval.samples), run.progress)
-                figures |= measured.figures if measured else {}
+                metrics |= measured.metrics if measured else {}
     first, second = rounds
     if changed := [
         f"{k} {v:.6g} and {second[k]:.6g}"
@@ -126,4 +144,4 @@ def judge_evaluation(run: Run, model: nn.Module) -> Finding:
         return Finding(
             "FAULT", "evaluation", f"two evaluations of the same weights differ: {shortlist(changed, 3)}.", fix
         )
-    return Finding("ok", "evaluation", "two evaluations give the same figures.")
+    return Finding("ok", "evaluation", "two evaluations give the same metrics.")

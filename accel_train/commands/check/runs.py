@@ -2,26 +2,30 @@
 
 import copy
 import math
-import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from accel_train import load_model
+from accel_train.base.batches import cloned
 from accel_train.base.errors import shortlist
+from accel_train.base.fingerprints import fingerprints
 from accel_train.base.seeding import seed_generators
-from accel_train.commands.check.findings import Finding
+from accel_train.base.torch_private import is_batch_norm
+from accel_train.commands.check.findings import Finding, hazards_as_faults
 from accel_train.commands.check.trials import STEPS, Subject
 from accel_train.config.task_lookup import copied_loop
 from accel_train.loop import train
-from accel_train.model.objective import check_terms
+from accel_train.model.forward_pass import check_terms
 from accel_train.reporting.history import read_records
-from accel_train.storage.weights import model_tensors
-from accel_train.task import Progress, Task
+from accel_train.storage import layout
+from accel_train.storage.weight_sources import newest_checkpoint
+from accel_train.storage.weights import load_tensors, model_tensors
+from accel_train.task import Progress, Task, defines
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Trained:
     parameters: list[str] = field(default_factory=list)
     has_batch_norm: bool = False
     suspects: list[str] = field(default_factory=list)
+    hazards: list[Finding] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
 
@@ -43,17 +48,22 @@ def _steps(subject: Subject, stop_at: int) -> Iterator[Any]:
         yield step
 
 
-def _trained(subject: Subject, model: nn.Module) -> Trained:
+def _trained(subject: Subject, model: nn.Module, hazards: list[Finding]) -> Trained:
     assert subject.config.out
     losses = [
         row.get("train/loss")
-        for row in read_records(subject.config.out / "metrics.jsonl")
+        for row in read_records(subject.config.out / layout.HISTORY)
         if "train/skipped_steps" in row
     ]
-    weights = {name: tensor.detach().cpu().float().numpy() for name, tensor in model_tensors(model).items()}
-    has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in model.modules())
+    weights = {
+        name: tensor.detach().cpu().to(torch.cfloat if tensor.is_complex() else torch.float).numpy()
+        for name, tensor in model_tensors(model).items()
+    }
+    has_batch_norm = any(is_batch_norm(m) and m.training for m in model.modules())
     names = [name for name, tensor in model_tensors(model).items() if isinstance(tensor, nn.Parameter)]
-    return Trained([math.nan if loss is None else loss for loss in losses], weights, names, has_batch_norm)
+    return Trained(
+        [math.nan if loss is None else loss for loss in losses], weights, names, has_batch_norm, hazards=hazards
+    )
 
 
 def first_half(subject: Subject) -> None:
@@ -63,18 +73,21 @@ def first_half(subject: Subject) -> None:
 
 def second_half(subject: Subject) -> Trained:
     """In an empty folder, that is the whole run."""
-    return _trained(subject, [step.model for step in _steps(subject, STEPS)][-1])
+    with hazards_as_faults() as hazards:
+        model = [step.model for step in _steps(subject, STEPS)][-1]
+    return _trained(subject, model, hazards)
 
 
 def uninterrupted(subject: Subject) -> Trained:
     task, fresh_task = subject.task, copy.deepcopy(subject.task)
     data, batches, before = _spy(task, "build_data"), _spy(task, "augment_batch"), None
-    for step in _steps(subject, STEPS):
-        roots = {"task": task, "model": step.model, "train set": data[0].train}
-        now = {path: value for name, root in roots.items() for path, value in _fingerprints(name, root)}
-        before = before or now
+    with hazards_as_faults() as hazards:
+        for step in _steps(subject, STEPS):
+            roots = {"train set": data[0].train, "batch sampler": data[0].batch_sampler}
+            now = fingerprints(task=task, model=step.model, **roots)
+            before = before or now
     assert before
-    trained = _trained(subject, step.model)
+    trained = _trained(subject, step.model, hazards)
     trained.suspects = [path for path, value in now.items() if before.get(path) != value]
     trained.findings = [_judge_export(subject, fresh_task, step.model, batches[-1], step.progress)]
     return trained
@@ -91,30 +104,6 @@ def _spy(task: Task, method: str) -> list[Any]:
 
     object.__setattr__(task, method, remembering)
     return latest
-
-
-def _fingerprints(path: str, value: Any, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Of what a checkpoint does not hold: plain attributes, generators and buffers that are not persistent."""
-    if isinstance(value, torch.Generator):
-        yield f"{path} (a private generator)", hash(bytes(value.get_state().tolist()))
-    elif isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
-        yield f"{path} (a private generator)", repr(copy.deepcopy(value).random())
-    elif isinstance(value, Tensor | np.ndarray):
-        yield path, repr(value.reshape(-1)[:1000].tolist())
-    elif isinstance(value, bool | int | float | str | None):
-        yield path, repr(value)
-    elif isinstance(value, list | tuple | set):
-        yield path, len(value)
-    elif depth < 6 and (
-        isinstance(value, dict)
-        or (hasattr(value, "__dict__") and (isinstance(value, nn.Module) or not callable(value)))
-    ):
-        inside = value if isinstance(value, dict) else vars(value)
-        if isinstance(value, nn.Module):
-            loose = {name: value._buffers[name] for name in value._non_persistent_buffers_set}
-            inside = {k: v for k, v in inside.items() if k not in vars(nn.Module())} | value._modules | loose
-        for name, item in list(inside.items())[:200]:
-            yield from _fingerprints(f"{path}.{name}", item, depth + 1)
 
 
 def _differing(first: Trained, second: Trained, tolerance: float) -> list[str]:
@@ -155,6 +144,16 @@ def judge_process_count(whole: Trained, pair: Trained) -> Finding:
     return Finding("FAULT", "process count", text, fix)
 
 
+def _terms(task: Task, model: nn.Module, batch: Any, progress: Progress, device: torch.device) -> list[float]:
+    terms: dict[str, Any] = {}
+    with torch.enable_grad():  # a gradient penalty takes derivatives
+        if defines(task, "losses"):
+            terms |= check_terms("losses", task.losses(model, cloned(batch), progress), device)
+        if defines(task, "batch_losses"):
+            terms |= task.batch_losses(model, task.embed(model, cloned(batch), progress), progress)
+    return [float(torch.as_tensor(value).detach()) for value in terms.values()]
+
+
 def _judge_export(subject: Subject, fresh_task: Task, model: nn.Module, batch: Any, progress: Progress) -> Finding:
     assert subject.config.out
     task, device, note = subject.task, next(model.parameters()).device, ""
@@ -164,20 +163,21 @@ def _judge_export(subject: Subject, fresh_task: Task, model: nn.Module, batch: A
     except (AttributeError, KeyError, TypeError):
         reloaded = load_model(subject.config.out, task, device)
         note = " But build_model needs build_data first: pass what it takes through Data(info=...)."
+    # With an optimizer that has an evaluation mode, the weights to use are not those that the run has left in place.
+    if checkpoint := newest_checkpoint(subject.config.out):
+        load_tensors(model, checkpoint.weights("evaluated"))
     state, values = copy.deepcopy(task.state_dict()), []
     for module in (model.eval(), reloaded, model):
         if state:
             task.load_state_dict(copy.deepcopy(state))
         seed_generators(0, device)
-        with torch.no_grad():
-            terms = check_terms(task.losses(module, copy.deepcopy(batch), progress), device)
-        values.append([value.item() for value in terms.values()])
+        values.append(_terms(task, module, batch, progress, device))
     if not np.allclose(values[0], values[2], rtol=1e-6, atol=0, equal_nan=True):
         return Finding("unknown", "export", "the same model gives other outputs on each call, so none can be compared.")
     if np.allclose(values[0], values[1], rtol=1e-6, atol=0, equal_nan=True):
         return Finding("ok", "export", f"the stored weights reload to the same outputs.{note}")
-    theirs = dict(_fingerprints("model", reloaded))
-    suspects = [path for path, value in _fingerprints("model", model) if theirs.get(path) != value]
+    theirs = fingerprints(model=reloaded)
+    suspects = [path for path, value in fingerprints(model=model).items() if theirs.get(path) != value]
     return Finding(
         "FAULT",
         "export",

@@ -1,21 +1,23 @@
 """Whether the gradient of a batch is that of its parts together."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from accel_train.base.batches import cloned, to_device
+from accel_train.base.batches import cloned
 from accel_train.base.errors import UserError, shortlist
 from accel_train.base.seeding import seed_generators
+from accel_train.base.torch_private import TorchDispatchMode, is_batch_norm
 from accel_train.commands.check.findings import Finding
 from accel_train.context import Run
 from accel_train.data.fetching import fetch, make_batch
-from accel_train.model.buffer_rollback import Backup
-from accel_train.model.objective import check_terms, take_counts
+from accel_train.data.train_loader import MicroBatch
+from accel_train.model.buffer_rollback import rolled_back
+from accel_train.model.forward_pass import loss_terms, prepare_batch
+from accel_train.model.weighing import take_counts
 from accel_train.task import Progress
 
 TOPIC = "micro-batch size"
@@ -63,46 +65,56 @@ def _total(terms: list[Term]) -> Term:
     return Term(sum(term.value for term in terms), torch.stack([term.gradient for term in terms]).sum(0))
 
 
-def _terms(
-    run: Run, model: nn.Module, batch: Any, progress: Progress, seed: int = 0
-) -> dict[str, tuple[Term, float | None]]:
-    """Each weighted term, with its count. The model and the task are left as they were."""
-    task, device, backup = run.task, run.accelerator.device, Backup(run.task, model)
-    counts = take_counts(task, batch)
+Part = tuple[Term, float, bool]
+"""A term of one batch, how many things its mean runs over, and whether `counts` said so."""
+
+
+def _terms(run: Run, model: nn.Module, micro: MicroBatch, progress: Progress, seed: int = 0) -> dict[str, Part]:
+    """Each term that has a weight. The model and the task are left as they were."""
+    counts = take_counts(run.task, micro.batch)
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    backup.take()
-    seed_generators(0, device)
-    torch.manual_seed(seed)
-    with WithoutChance():
-        losses = check_terms(
-            task.losses(model, task.augment_batch(to_device(cloned(batch), device), progress), progress), device
-        )
     found = {}
-    for name, value in losses.items():
-        if value.requires_grad and run.config.loss_weights.get(name, 1) and counts.get(name, 1):
-            gradients = torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
-            found[name] = Term(value.item(), torch.cat([g.flatten() for g in gradients])), counts.get(name)
-    backup.restore()
+    with rolled_back(run.task, model):
+        with WithoutChance():
+            batch = prepare_batch(run, micro, progress, keep_original=True)
+            torch.manual_seed(seed)  # a draw that has no stand-in then shows as a difference from call to call
+            losses = loss_terms(run, model, batch, progress)
+        for name, value in losses.items():
+            if value.requires_grad and run.config.loss_weights.get(name, 1) and counts.get(name, 1):
+                gradients = torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
+                term = Term(value.item(), torch.cat([g.flatten().float() for g in gradients]))
+                found[name] = term, counts.get(name, micro.size), name in counts
     return found
 
 
-def _whole_and_parts(run: Run, number: int) -> tuple[Any, list[Any]]:
+def _whole_and_parts(run: Run, number: int) -> tuple[MicroBatch, list[MicroBatch]]:
     task, size = run.task, run.config.batch_size // PARTS
+
+    def micro_batch(pieces: list[Any], samples: int) -> MicroBatch:
+        return MicroBatch(0, make_batch(task, pieces), [("train", list(range(samples)))])
+
     if run.loader.stream is not None:
-        samples = list(
-            itertools.islice(itertools.cycle(run.loader.stream), number * size * PARTS, (number + 1) * size * PARTS)
-        )
-        return task.collate_samples(samples), [
-            task.collate_samples(samples[n * size : (n + 1) * size]) for n in range(PARTS)
+        stream = itertools.cycle(run.loader.stream)
+        samples = list(itertools.islice(stream, number * size * PARTS, (number + 1) * size * PARTS))
+        return micro_batch([samples], size * PARTS), [
+            micro_batch([samples[n * size : (n + 1) * size]], size) for n in range(PARTS)
         ]
+    if run.loader.lists:  # only the samples of one list are sure to go together
+        [draw] = run.loader.draws(0, number)
+        size = -(-len(draw.indices) // PARTS)
+        draws = [[replace(draw, indices=draw.indices[n : n + size])] for n in range(0, len(draw.indices), size)]
+    else:
+        draws = [list(run.loader.sampler.draws((number * PARTS + part) * size, size)) for part in range(PARTS)]
     pieces: list[list[Any]] = []
-    for part in range(PARTS):
+    for part, own in enumerate(draws):
         pieces.append([])
-        for draw in run.loader.sampler.draws((number * PARTS + part) * size, size):
+        for draw in own:
             run.loader.set_epoch(draw)
             seed_generators(number if hasattr(draw.source.dataset, "__getitems__") else number * PARTS + part)
             pieces[-1].append(cloned(fetch(task, draw.source.name, draw.source.dataset, draw.indices)))
-    return make_batch(task, [piece for part in pieces for piece in part]), [make_batch(task, part) for part in pieces]
+    sizes = [sum(len(draw.indices) for draw in own) for own in draws]
+    whole = micro_batch([piece for part in pieces for piece in part], sum(sizes))
+    return whole, [micro_batch(part, samples) for part, samples in zip(pieces, sizes, strict=True)]
 
 
 def _first_mismatch(run: Run, model: nn.Module, progress: Progress) -> Finding | None:
@@ -111,25 +123,22 @@ def _first_mismatch(run: Run, model: nn.Module, progress: Progress) -> Finding |
         whole_batch, part_batches = _whole_and_parts(run, number)
         whole, again = (_terms(run, model, whole_batch, at, seed) for seed in (0, 1))
         parts = [_terms(run, model, batch, at) for batch in part_batches]
-        for name, (term, _) in whole.items():
+        for name, (term, _, _) in whole.items():
             if name not in again or not term.is_close(again[name][0]):
                 return Finding(
                     "unknown", TOPIC, f"the term {name!r} differs from call to call, so splits cannot be compared."
                 )
-            if finding := _judge_term(name, term, [part[name] for part in parts if name in part]):
+            if finding := _judge_term(name, term, [part[name] for part in parts if name in part], whole_batch.size):
                 return finding
     return None
 
 
-def _judge_term(name: str, whole: Term, parts: list[tuple[Term, float | None]]) -> Finding | None:
-    counts = [count or 1.0 for _, count in parts]
-    is_counted = any(count is not None for _, count in parts)
-    total = sum(counts) if is_counted else PARTS
-    if parts and whole.is_close(
-        _total([term.scaled(count / total) for (term, _), count in zip(parts, counts, strict=True)])
-    ):
+def _judge_term(name: str, whole: Term, parts: list[Part], samples: int) -> Finding | None:
+    is_counted = any(is_counted for _, _, is_counted in parts)
+    total = sum(count for _, count, _ in parts) if is_counted else samples
+    if parts and whole.is_close(_total([term.scaled(count / total) for term, count, _ in parts])):
         return None
-    if parts and whole.is_close(_total([term for term, _ in parts])):
+    if parts and whole.is_close(_total([term for term, _, _ in parts])):
         return Finding(
             "FAULT", TOPIC, f"the term {name!r} is a sum, so it grows with the micro-batch.", "Take the mean."
         )
@@ -140,7 +149,7 @@ def _judge_term(name: str, whole: Term, parts: list[tuple[Term, float | None]]) 
         else f"If it is a masked mean, add `def counts(self, batch): return {{{name!r}: mask.sum()}}`."
     )
     return Finding(
-        "FAULT", TOPIC, text, f"{fix} If it couples samples (a contrastive loss), keep --micro-batch-size fixed."
+        "FAULT", TOPIC, text, f"{fix} If it couples samples (a contrastive loss), move it to embed and batch_losses."
     )
 
 
@@ -149,9 +158,7 @@ def judge_micro_batch_size(run: Run, model: nn.Module, progress: Progress) -> Fi
         mismatch = _first_mismatch(run, model, progress)
     except UserError as error:
         return Finding("unknown", TOPIC, f"parts of a batch cannot be joined to compare them. {error}")
-    norms = {
-        name: m for name, m in model.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training
-    }
+    norms = {name: m for name, m in model.named_modules() if is_batch_norm(m) and m.training}
     if mismatch and norms:
         for module in norms.values():
             module.eval()

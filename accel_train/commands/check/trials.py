@@ -18,9 +18,9 @@ from tqdm import tqdm
 from accel_train.base.errors import UserError
 from accel_train.commands.check.findings import Finding
 from accel_train.commands.flags import parse_command
-from accel_train.config.layers import ONE_OFF, overlay
+from accel_train.config.layers import NOTHING_ONE_OFF, overlay
 from accel_train.config.schema import Config
-from accel_train.lifecycle.opening import DRY_RUN_PREFIX
+from accel_train.config.task_lookup import copied_loop
 from accel_train.task import Task
 from accel_train.workflows.phase_plan import plan_phases
 
@@ -40,15 +40,15 @@ Trial = Callable[[Subject], Any]
 
 
 def _subject(arguments: list[str], folder: Path) -> Subject:
-    task, config = parse_command(arguments, "task.py")
+    task, config = parse_command(arguments, "task.py", copied_loop)
     if config.phases:
         first = plan_phases(task, config)[0]
         task, config = first.task, first.config
     batch_size = min(BATCH_SIZE, -(-config.batch_size // 4) * 4)
-    short = {"out": folder, "steps": STEPS, "batch_size": batch_size, "micro_batch_size": batch_size // 2}
-    short |= {"workers": 0, "precision": "no", "compile": False, "profile": False, "ema_decay": None, **ONE_OFF}
+    short = {"out": folder, "steps": STEPS, "batch_size": batch_size, "micro_batch_size": None, "micro_batches": 2}
+    short |= {"workers": 0, "precision": "no", "compile": False, "profile": False, "ema_decay": None, **NOTHING_ONE_OFF}
     short |= {"deterministic": torch.cuda.is_available(), "cuda": {"cudnn_benchmark": False, "tf32": False}}
-    short |= {"optim": {"warmup": min(config.optim.warmup, 2)}, "media": {"samples": 0}, "track": {"to": ()}}
+    short |= {"optim": {"warmup": 2 if config.optim.warmup else 0}, "media": {"samples": 0}, "track": {"to": ()}}
     short |= {"log": {"every": 1, "gradients_every": None, "gradients_at": None}}
     samples = min(batch_size, 2 * (config.eval.batch_size or batch_size))
     short["eval"] = {
@@ -58,11 +58,14 @@ def _subject(arguments: list[str], folder: Path) -> Subject:
         "test_every": None,
         "best": None,
         "patience": None,
+        "weights": "average",
     }
     short["checkpoint"] = {"every": 10**9, "never": False, "remote": None}
     short["distributed"] = {"shard": False, "backend": "gloo" if "WORLD_SIZE" in os.environ else None}
     # Six steps cannot tell a misspelt term from a late one: as in a dry run, that is only a warning.
-    return Subject(task, dataclasses.replace(overlay(config, short), dry_run=True), config.steps or 1000)
+    return Subject(
+        task, dataclasses.replace(overlay(config, short), dry_run=True, _is_trial=True), config.steps or 1000
+    )
 
 
 def _in_child(
@@ -72,7 +75,8 @@ def _in_child(
     os.environ.clear()
     os.environ.update(env)
     with open(os.devnull, "w") as silence:
-        os.dup2(silence.fileno(), 1), os.dup2(silence.fileno(), 2)
+        os.dup2(silence.fileno(), 1)
+        os.dup2(silence.fileno(), 2)
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which the abrupt end below would leak
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     try:
@@ -110,7 +114,7 @@ class Trials:
         children, waiting = [], {}
         for number, (trial, name, env) in enumerate(trials):
             ours, theirs = self._context.Pipe(duplex=False)
-            folder = self._folder / f"{DRY_RUN_PREFIX}{name}"
+            folder = self._folder / name
             arguments = (trial, self._arguments, folder, os.getcwd(), dict(os.environ) | self._env | env, theirs)
             children.append(self._context.Process(target=_in_child, args=arguments))
             children[-1].start()

@@ -16,8 +16,8 @@ class MyTask(accel_train.Task):
     """Hidden units."""
 
     def default_settings(self) -> dict:
-        # Defaults for any other flag.
-        return {"steps": 1000, "batch_size": 64, "optim": {"lr": 3e-3, "schedule": "cosine"}}
+        # Defaults for any other flag. The data's own seed keeps the split below the same for every --seed.
+        return {"steps": 1000, "batch_size": 64, "optim": {"lr": 3e-3, "schedule": "cosine"}, "data": {"seed": 0}}
 
     def build_data(self) -> accel_train.Data:
         # Any datasets. Draw from the global generators: they are seeded for you, here and everywhere else.

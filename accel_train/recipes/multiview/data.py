@@ -49,6 +49,10 @@ def view(recording: Recording, frames: Tensor, size: tuple[int, int], turns: Ten
     return Frames(images.unflatten(0, frames.shape) / 255, depth.unflatten(0, frames.shape), poses, intrinsics)
 
 
+def draw_frame_count(frames: tuple[int, int]) -> int:
+    return int(torch.randint(frames[0], frames[1] + 1, ()))
+
+
 class TrainingSets:
     """Sample i is frame i and some near it. How many is drawn once for the whole micro-batch."""
 
@@ -61,7 +65,10 @@ class TrainingSets:
         return self.count
 
     def __getitems__(self, indices: list[int]) -> Frames:
-        others, first = int(torch.randint(self.frames[0], self.frames[1] + 1, ())) - 1, torch.tensor(indices)[:, None]
+        return self.sets_of(indices, draw_frame_count(self.frames))
+
+    def sets_of(self, indices: list[int], frame_count: int) -> Frames:
+        others, first = frame_count - 1, torch.tensor(indices)[:, None]
         low, high = (first - REACH).clamp(min=0), (first + REACH + 1).clamp(max=self.count)
         frames = torch.cat([first, low + (torch.rand(len(first), others) * (high - low)).long()], dim=1)
         turns = from_axis_angle((torch.rand(*frames.shape, 3) * 2 - 1) * math.radians(self.degrees))

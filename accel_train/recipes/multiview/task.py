@@ -1,5 +1,6 @@
 """The `multiview` recipe: cameras, depth and points from a few images, in one forward pass."""
 
+from accel_train.recipes.multiview.budget import AllScenes, ByImageBudget
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ class Multiview(Task):
     """Largest change of brightness, contrast and saturation."""
     turn_degrees: float = 10.0
     """Largest turn of a training camera about each axis; zooming goes with it."""
+    image_budget: int | None = None
+    """Most images per micro-batch, as in VGGT: more frames, fewer sets. --micro-batches make a step. None: off."""
 
     def __post_init__(self) -> None:
         is_whole = all(side > 0 and side % PATCH == 0 for side in self.size) and self.width % HEAD_WIDTH == 0
@@ -46,6 +49,11 @@ class Multiview(Task):
             raise UserError(
                 "--task.size takes multiples of 8, --task.width a multiple of 32, --task.layers 1 or more, and "
                 "--task.frames two numbers in order, from 2."
+            )
+        if self.image_budget is not None and self.image_budget < self.frames[1]:
+            raise UserError(
+                f"--task.image-budget {self.image_budget} has no room for one set of {self.frames[1]} frames. "
+                "Raise it, or lower --task.frames."
             )
 
     def default_settings(self) -> dict[str, Any]:
@@ -72,7 +80,10 @@ class Multiview(Task):
             name: TrainingSets(scene, split_point(name, scene) - GAP, self.size, self.frames, self.turn_degrees)
             for name, scene in scenes.items()
         }
-        return Data(train, ValidationSets(scenes, self.size))
+        val = ValidationSets(scenes, self.size)
+        if self.image_budget is None:
+            return Data(train, val)
+        return Data(AllScenes(train), val, batch_sampler=ByImageBudget(train, self.frames, self.image_budget))
 
     def build_model(self) -> GeometryTransformer:
         return GeometryTransformer(self.size, self.width, self.layers, self.encoder)

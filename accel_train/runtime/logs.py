@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from logging.handlers import MemoryHandler
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -26,21 +27,35 @@ class _File(logging.FileHandler):
         """A full disk is reported once, by whatever writes next."""
 
 
+_open: list["Logs"] = []
+"""Those of every open launch of this process. The last one gets the lines."""
+_LOGGER = logging.getLogger("accel_train")
+_callers_setup: list[Any] = []
+
+
 class Logs:
     """Takes what is logged under `accel_train`. Lines wait in memory until the run's folder is known to be ours."""
 
     def __init__(self, config: Config, rank: int) -> None:
-        self._rank, self._logger = rank, logging.getLogger("accel_train")
+        self._rank = rank
         self._waiting = MemoryHandler(capacity=10_000, flushLevel=logging.CRITICAL + 1)
         self._handlers: list[logging.Handler] = [self._waiting]
         if rank == 0:
             self._handlers.append(_Terminal(config.log.level.upper()))
 
     def __enter__(self) -> "Logs":
-        self._before = (self._logger.level, self._logger.propagate, self._logger.handlers)
-        self._logger.setLevel(logging.DEBUG)
-        self._logger.propagate, self._logger.handlers = False, self._handlers
+        if not _open:
+            _callers_setup[:] = _LOGGER.level, _LOGGER.propagate, _LOGGER.handlers
+            _LOGGER.setLevel(logging.DEBUG)
+            _LOGGER.propagate = False
+        _open.append(self)
+        self.take_lines()
         return self
+
+    def take_lines(self) -> None:
+        """After another run had its turn."""
+        _open.sort(key=lambda other: other is self)
+        _LOGGER.handlers = self._handlers
 
     def write_to(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -53,8 +68,12 @@ class Logs:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and isinstance(file := self._handlers[0], _File):
             failure = (type(error), error, error.__traceback__) if isinstance(error, Exception) else None
-            file.handle(self._logger.makeRecord("accel_train", logging.ERROR, "", 0, "%s", (error,), failure))
-        level, self._logger.propagate, self._logger.handlers = self._before
-        self._logger.setLevel(level)
+            file.handle(_LOGGER.makeRecord("accel_train", logging.ERROR, "", 0, "%s", (error,), failure))
+        _open.remove(self)
+        if _open:
+            _open[-1].take_lines()
+        else:
+            level, _LOGGER.propagate, _LOGGER.handlers = _callers_setup
+            _LOGGER.setLevel(level)
         with suppress(OSError):
             self._handlers[0].close()

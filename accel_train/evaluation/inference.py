@@ -1,0 +1,48 @@
+"""Call the task as evaluation does: in evaluation mode, without gradients, and without a trace on training."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel_train.base.batches import cloned, to_device
+from accel_train.base.seeding import derive_key, seed_generators
+from accel_train.context import Run
+from accel_train.data.eval_loader import EvalBatch
+from accel_train.model.buffer_rollback import rolled_back
+from accel_train.model.modes import evaluation_mode
+from accel_train.runtime.fsdp import whole_parameters
+
+
+@contextmanager
+def inference(run: Run, model: nn.Module) -> Iterator[None]:
+    """Collective. Evaluation mode without gradients, with the buffers that would be exported; all undone after."""
+    with rolled_back(run.task, model):
+        for buffer in model.buffers() if run.peers.count > 1 else ():
+            if buffer.layout == torch.strided and 0 not in buffer.stride():
+                shared = buffer.contiguous()
+                dist.broadcast(shared.reshape(-1).view(torch.uint8), src=0)  # as bytes: gloo lacks some types
+                buffer.copy_(shared)
+        with torch.no_grad(), whole_parameters(run.built.sharded_root), evaluation_mode(model):
+            yield
+
+
+def call_on(run: Run, name: str, batch: EvalBatch, method: Callable[[Any], Any]) -> Any:
+    """Call a method of the task on the batch: without gradients, unless it turns out to take derivatives itself."""
+
+    def call() -> Any:
+        # The key holds no step, so that two evaluations see the same noise.
+        seed_generators(derive_key(run.config.seed, "eval use", name, batch.number), run.accelerator.device)
+        with run.accelerator.autocast():
+            return method(to_device(cloned(batch.batch), run.accelerator.device))  # a copy: the task may write into it
+
+    try:
+        return call()
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+    with torch.enable_grad():
+        return call()

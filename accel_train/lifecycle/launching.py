@@ -1,0 +1,63 @@
+"""Start a launch: the processes, their signals and their logs, before any folder or data is touched."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from accelerate import Accelerator
+
+from accel_train.config.schema import Config
+from accel_train.config.task_lookup import check_task_class, task_name
+from accel_train.config.validation import validate
+from accel_train.reporting.trackers import check_trackers
+from accel_train.runtime.accelerator import make_accelerator, set_up_torch
+from accel_train.runtime.collectives import Peers
+from accel_train.runtime.guest import Guest
+from accel_train.runtime.logs import Logs
+from accel_train.runtime.signals import StopSignals
+from accel_train.runtime.threads import share_of_cores, using_threads
+from accel_train.runtime.turns import Turns
+from accel_train.storage.run_folder import locked
+from accel_train.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    config: Config
+    """With its folder and precision filled in."""
+    folder: Path
+    accelerator: Accelerator
+    peers: Peers
+    turns: Turns
+    cleanup: ExitStack
+
+    def lock_folder(self) -> None:
+        self.peers.on_main(lambda: self.cleanup.enter_context(locked(self.folder)))
+
+
+def output_folder(task: Task, config: Config) -> Path:
+    return (config.out or Path("runs") / task_name(type(task))).expanduser()
+
+
+@contextmanager
+def launch(task: Task, config: Config) -> Iterator[Launch]:
+    check_task_class(type(task))
+    validate(config)
+    check_trackers(config)
+    with ExitStack() as cleanup:
+        signals = StopSignals()
+        cleanup.enter_context(signals.listening())
+        guest = cleanup.enter_context(Guest())
+        cleanup.enter_context(using_threads(share_of_cores()))
+        accelerator = make_accelerator(config, guest)
+        peers = Peers(config)
+        set_up_torch(config, accelerator.device, guest)
+        logs = cleanup.enter_context(Logs(config, peers.rank))
+        now = peers.on_main(lambda: time.strftime("%Y%m%d-%H%M%S"))
+        folder = Path(str(output_folder(task, config)).replace("{time}", now))
+        config = dataclasses.replace(config, out=folder, precision=accelerator.mixed_precision)
+        if config._mailbox and not (config._phase or config._is_trial):
+            config._mailbox.folder = folder
+        yield Launch(config, folder, accelerator, peers, Turns(guest, signals, logs), cleanup)

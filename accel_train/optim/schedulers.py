@@ -1,0 +1,132 @@
+"""The learning rate and other options of each step: by the flags' schedules, or by the task's torch schedulers."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from accel_train.base.errors import UserError
+from accel_train.config.best_metric import key_of_best
+from accel_train.context import Run
+from accel_train.optim.combined import unwrapped
+from accel_train.task import Progress, defines
+
+SET_BY_SCHEDULERS = ("lr", "initial_lr", "max_lr", "min_lr", "momentum", "betas", "base_momentum", "max_momentum")
+
+
+class Schedules:
+    """Sets the optimizer's options for each step. The task's schedulers are saved through the Accelerator."""
+
+    def __init__(self, run: Run, optimizer: Any) -> None:
+        self._run, self._optimizer = run, unwrapped(optimizer)
+        self._steps = 0
+        """How often the schedulers have been stepped."""
+        run.trace.served.add("build_scheduler")
+        self._build()
+        self._first_values = self._values()
+        if any(scheduler is not None for scheduler in self._schedulers):
+            run.accelerator.register_for_checkpointing(self)
+
+    def _build(self) -> None:
+        run, self._members = self._run, self._optimizer.members
+        self._rates = [[str(group.get("lr")) for group in member.param_groups] for member in self._members]
+        is_defined = defines(run.task, "build_scheduler")
+        self._schedulers = [self._ask_task(member) if is_defined else None for member in self._members]
+        owners = [scheduler for member, scheduler in self._pairs() for _ in member.param_groups]
+        if any(owners[number] is not None for number in self._optimizer.options.scheduled_rates()):
+            raise UserError(
+                "The task's build_scheduler sets the learning rate, and so would --optim.schedule or --optim.warmup. "
+                "Keep one of the two."
+            )
+
+    def _ask_task(self, optimizer: Any) -> Any:
+        run = self._run
+        try:
+            scheduler = run.task.build_scheduler(optimizer, run.total_steps)
+        except (TypeError, ValueError) as error:
+            if run.total_steps is not None:
+                raise
+            raise UserError(
+                f"build_scheduler failed with total_steps None, as a length in --minutes has it ({error}). "
+                "Give the length in --steps or --epochs."
+            ) from error
+        if scheduler is not None and getattr(scheduler, "optimizer", None) is not optimizer:
+            raise UserError(
+                f"build_scheduler gave a {type(scheduler).__name__}, and must give one torch scheduler for the "
+                "optimizer that it is given, or None. Join several with SequentialLR or ChainedScheduler."
+            )
+        if isinstance(scheduler, ReduceLROnPlateau) and not (run.config.eval.best or run.config._is_trial):
+            raise UserError("ReduceLROnPlateau needs a metric to watch: add --eval.best, like --eval.best val/loss.")
+        return scheduler
+
+    def _pairs(self) -> list[tuple[Any, Any]]:
+        return list(zip(self._members, self._schedulers, strict=True))
+
+    def _values(self) -> list[list[dict[str, Any]]]:
+        return [
+            [
+                {key: copy.deepcopy(group[key]) for key in SET_BY_SCHEDULERS if key in group}
+                for group in member.param_groups
+            ]
+            for member in self._members
+        ]
+
+    def apply(self, progress: Progress) -> None:
+        """Set each rate for this step. A change that the loop makes after this call holds for this step alone."""
+        if self._members is not self._optimizer.members:
+            self._follow_optimizer()
+        if stepped := [s for s in self._schedulers if s is not None and not isinstance(s, ReduceLROnPlateau)]:
+            with warnings.catch_warnings():
+                # The step is the clock, whether or not the optimizer has applied it.
+                warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
+                for _ in range(self._steps, progress.step):
+                    for scheduler in stepped:
+                        scheduler.step()
+        self._steps = progress.step
+        self._optimizer.options.apply(progress)
+
+    def step_on_plateau(self, metrics: Mapping[str, float]) -> None:
+        """Show the metric of --eval.best to the task's plateau schedulers."""
+        if metrics and (best := self._run.config.eval.best):
+            for scheduler in self._schedulers:
+                if isinstance(scheduler, ReduceLROnPlateau):
+                    scheduler.step(metrics[key_of_best(best, metrics)])
+
+    def _follow_optimizer(self) -> None:
+        """The model has changed, and the optimizers were built anew."""
+        states, rates, self._members = self.state_dict()["schedulers"], self._rates, self._optimizer.members
+        values = self._values()
+        self._build()
+        self._rates = rates
+        for (member, scheduler), state, own in zip(self._pairs(), states, values, strict=False):
+            if scheduler is not None and state is not None:
+                scheduler.load_state_dict(state)
+                _set_values(member, own)
+
+    def state_dict(self) -> dict[str, Any]:
+        states = [None if scheduler is None else scheduler.state_dict() for scheduler in self._schedulers]
+        return {"steps": self._steps, "built_for": self._built_for(), "schedulers": states}
+
+    def _built_for(self) -> list[Any]:
+        return [self._run.total_steps, self._rates, [type(scheduler).__name__ for scheduler in self._schedulers]]
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """For a longer run or another rate the saved state would be stale, so `apply` steps from the start instead."""
+        is_same = state["built_for"] == self._built_for()
+        has_same_classes = state["built_for"][2] == self._built_for()[2]
+        self._steps = state["steps"] if is_same else 0
+        for number, (member, scheduler) in enumerate(self._pairs()):
+            if scheduler is None:
+                continue
+            if is_same or (has_same_classes and isinstance(scheduler, ReduceLROnPlateau)):
+                scheduler.load_state_dict(state["schedulers"][number])
+            else:
+                _set_values(member, self._first_values[number])
+        self._optimizer.options.accept_current()
+
+
+def _set_values(optimizer: Any, values: list[dict[str, Any]]) -> None:
+    for group, own in zip(optimizer.param_groups, values, strict=True):
+        group.update(own)
