@@ -186,7 +186,7 @@ class Run:
     is_finished: bool = False
     """An earlier launch finished it, so there is nothing to do."""
     names_in_loop: frozenset[str] | None = None
-    """Every name in the source of a copied loop; None for the package's own."""
+    """Every name and string in the source of a copied loop; None for the package's own."""
 
     state: RunState = field(default_factory=RunState)
     clock: Clock = field(default_factory=Clock)
@@ -196,6 +196,7 @@ class Run:
 
     @property
     def signals(self) -> StopSignals:
+        """The stop signals that this process has received."""
         return self.turns.signals
 
     @property
@@ -205,10 +206,12 @@ class Run:
 
     @property
     def phase(self) -> str | None:
+        """The name of the phase; None in a run without phases."""
         return self.config._phase.name if self.config._phase else None
 
     @property
     def fraction(self) -> float:
+        """The share of the run, or of its phase, that is done."""
         if self.total_steps is not None:
             return min(1.0, self.state.step / self.total_steps)
         assert self.config.minutes is not None
@@ -216,6 +219,7 @@ class Run:
 
     @property
     def progress(self) -> Progress:
+        """Where the run stands, as the task sees it."""
         return Progress(self.state.step, self.fraction, self.loader.epoch_at(self.state.step), self.phase)
 
     @property
@@ -273,6 +277,7 @@ class Run:
         seed_generators(derive_key(self.config.seed, self.phase, *key), self.accelerator.device)
 
     def weights_info(self, model: nn.Module, left_out: Mapping[str, str]) -> WeightsInfo:
+        """Return the metadata that a weights file of this step carries."""
         shapes = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
         resized = {name: self.built.shapes.get(name) for name in shapes if shapes[name] != self.built.shapes.get(name)}
         settings, data_info = self.identity["settings"], dict(self.task.data_info)

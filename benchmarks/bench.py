@@ -21,6 +21,7 @@ from turns import HandOver, take_turns
 from works import LOG_EVERY, STRETCH, WORKS, Timed, Work
 
 import accel_train
+from accel_train.base.atomic_files import partial_path
 from accel_train.storage import checkpoints as store
 
 HERE = Path(__file__).parent
@@ -129,7 +130,7 @@ def stopped_at(step: int, folder: Path) -> list:
             taken.request_stop()
     [path] = store.list_checkpoints(folder / "checkpoints")
     manifest, later = store.read_manifest(path), path.with_name(store.checkpoint_name(step))
-    unsealed = path.rename(store.partial_path(later))
+    unsealed = path.rename(partial_path(later))
     record = json.loads((unsealed / "metrics.jsonl").read_text())
     lines = "".join(json.dumps(record | {"step": n}) + "\n" for n in range(LOG_EVERY, step + 1, LOG_EVERY))
     (unsealed / "metrics.jsonl").write_text(lines)

@@ -256,3 +256,143 @@ class Waiting(Regression):
     def before_step(self, model, progress):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn" if 3 <= progress.step < 8 else "default")
+
+
+class Noisy(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        super().step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter += 0.01 * torch.randn_like(parameter)
+
+
+@dataclass
+class Langevin(Regression):
+    def build_optimizer(self, model):
+        return Noisy(model.parameters(), 0.1)
+
+
+class Coupled(Net):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.temperature = nn.Parameter(torch.ones(1))
+
+
+def contrastive(model, found, wanted):
+    return nn.functional.cross_entropy(
+        model.temperature * found @ wanted.T, torch.arange(len(found), device=found.device)
+    )
+
+
+@dataclass
+class Contrastive(Regression):
+    """Its batch loss depends on the order of the whole batch, and it has a masked term beside it."""
+
+    budget: int = 0
+
+    def build_data(self):
+        data = super().build_data()
+        return accel_train.Data(data.train, data.val, batch_sampler=Uneven(self.budget) if self.budget else None)
+
+    def build_model(self):
+        return Coupled(self.width, self.dropout, self.batch_norm)
+
+    counts, losses = Masked.counts, Masked.losses
+
+    def embed(self, model, batch, progress):
+        return {"found": model(batch["x"]), "wanted": batch["y"], "index": batch["index"]}
+
+    def batch_losses(self, model, embeddings, progress):
+        assert embeddings["index"].dtype == torch.int64
+        found = embeddings["found"]
+        return {"nce": contrastive(model, found, embeddings["wanted"]), "smooth": found.diff(dim=0).square().mean()}
+
+
+class Uneven:
+    """Batches of random sizes from the global generators, and so epochs of unequal lengths."""
+
+    def __init__(self, most):
+        self.most = most
+
+    def __iter__(self):
+        waiting = torch.randperm(100).tolist()
+        while waiting:
+            size = random.randint(2, self.most)
+            yield waiting[:size]
+            waiting = waiting[size:]
+
+
+@dataclass
+class Sampled(Measured):
+    def build_data(self):
+        data = super().build_data()
+        return accel_train.Data(data.train, data.val, batch_sampler=Uneven(30))
+
+
+@dataclass
+class Gathering(Regression):
+    """Calls collectives itself, in each method that evaluation calls."""
+
+    def total(self, value):
+        value = torch.as_tensor(value).detach().clone()
+        if torch.distributed.is_initialized():
+            torch.distributed.all_reduce(value)
+        return value
+
+    def losses(self, model, batch, progress):
+        return super().losses(model, batch, progress) | {"gathered": self.total(len(batch["x"])).float()}
+
+    def model_metrics(self, model):
+        return {"one": self.total(1)}
+
+    def visualize(self, model, batch):
+        return {"count": accel_train.Text(str(self.total(len(batch["x"])).item()))}
+
+    def export_files(self, model, folder):
+        self.total(1)
+
+
+@dataclass
+class Tallying(Gathering):
+    """Sums over processes in `summarize`, as metric libraries do: from its values, or from what `metrics` kept."""
+
+    keeps: str = ""
+
+    def __post_init__(self):
+        self.seen = 0
+
+    def metrics(self, model, batch):
+        self.seen += len(batch["x"]) if self.keeps == "attribute" else 0
+        OUT_OF_SIGHT.extend(batch["index"].tolist() if self.keeps == "global" else ())
+        return {"index": batch["index"]}
+
+    def summarize(self, values):
+        return {"samples": self.total(self.seen or len(OUT_OF_SIGHT) or len(values["index"]))}
+
+
+OUT_OF_SIGHT = []
+
+
+def task_with(base=Regression, **methods):
+    """A task with these methods in place of its own."""
+    return type(base.__name__, (base,), methods)()
+
+
+@dataclass
+class Centring(Regression):
+    """Updates a buffer in every forward pass, in evaluation too."""
+
+    def build_model(self):
+        model = Net()
+        model.register_buffer("centre", torch.zeros(3))
+        return model
+
+    def losses(self, model, batch, progress):
+        model.centre.lerp_(batch["y"].mean(0), 0.1)
+        return {"mse": (model(batch["x"]) + model.centre - batch["y"]).square().mean()}
+
+
+@dataclass
+class Scheduled(Sampled):
+    def build_scheduler(self, optimizer, total_steps):
+        return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps)

@@ -194,7 +194,7 @@ def test_signal_in_the_evaluation_that_stops_a_run_early_loses_nothing(out, othe
     os.environ["SIGNAL_AT_4"] = "yes"
     with pytest.raises(BaseException, match="SIGTERM"):
         fit(Signalled(), out, steps=20, **settings)
-    assert store.read_manifest(out / "checkpoints" / "step-00000004")["state"]["owed"]
+    assert store.read_manifest(out / "checkpoints" / "step-00000004")["state"]["validated_step"] == 2
     assert_same_run(fit(Signalled(), out, steps=20, **settings), fit(Signalled(), other, steps=20, **settings))
     assert [results(fit(Signalled(), folder, steps=30, **settings))["step"] for folder in (out, other)] == [6, 6]
 

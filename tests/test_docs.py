@@ -15,15 +15,26 @@ from accel_train.commands.new import new
 from accel_train.workflows.phase_plan import plan_phases
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-FLAGS_OF_OTHER_PROGRAMS = {"--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--frames", "--keep"}
+FLAGS_OF_OTHER_PROGRAMS = {
+    "--help",
+    "--config",
+    "--quiet",
+    "--logdir",
+    "--kills",
+    "--rounds",
+    "--frames",
+    "--keep",
+    "--gradient-noise",
+}
 
 
 def blocks(language, pages=PAGES):
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
-def test_flag_reference_is_up_to_date():
-    assert (ROOT / "docs" / "flags.md").read_text() == runpy.run_path(ROOT / "docs" / "make_flags.py")["page"]()
+@pytest.mark.parametrize("name", ["flags", "reference"])
+def test_written_page_is_up_to_date(name):
+    assert (ROOT / "docs" / f"{name}.md").read_text() == runpy.run_path(ROOT / "docs" / f"make_{name}.py")["page"]()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,7 +45,9 @@ def test_every_flag_and_link_on_a_page_exists(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}" in linked.read_text().lower(), anchor
+        assert not anchor or f"# {anchor.replace('-', ' ')}" in linked.read_text().lower().replace(",", "").replace(
+            "-", " "
+        ), anchor
 
 
 def test_every_training_command_parses(monkeypatch):

@@ -1,14 +1,19 @@
 """The package as a user's own project sees it, and the worked examples of the docs."""
 
+import importlib.metadata
+import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
 import torch
 from launching import ROOT, Job, assert_close, launcher, results, train, weights
+from loop_edits import EDITS, SOURCE, patched
 
 from accel_train import UserError, import_extra
 from accel_train.commands.new import new
@@ -53,13 +58,7 @@ def test_new_overwrites_nothing(tmp_path):
 
 def test_edit_to_the_copied_loop_takes_effect(tmp_path, out, other):
     new(project := tmp_path / "project")
-    run(
-        "git",
-        "apply",
-        EXAMPLES / "centralised_gradients.diff",
-        cwd=project,
-        env=os.environ | {"GIT_CEILING_DIRECTORIES": str(tmp_path)},
-    )
+    (project / "loop.py").write_text(patched(SOURCE, EDITS["Edit the gradients"]))
     Job("Regression", out, "--steps 5 --optim.name sgd --optim.lr 0.1", script=project / "train.py").succeed()
     moved = weights(out)["head.weight"] - weights(train("Regression", other, "--steps 1 --optim.lr 0"))["head.weight"]
     assert moved.abs().max() > 0.01 and moved.mean(1).abs().max() < 1e-6
@@ -81,19 +80,16 @@ def test_missing_extra_is_named_with_its_install_command():
         import_extra("not_installed", "wandb", "--track.to wandb")
 
 
-def test_loop_stays_short_and_imports_only_public_names():
-    lines = (ROOT / "accel_train" / "loop.py").read_text().splitlines()
-    assert len(lines) < 200
-    assert {line.split()[1] for line in lines if line.startswith("from accel_train")} == {
-        "accel_train",
-        "accel_train.parts",
-    }
-
-
-def test_recipes_use_only_the_public_api():
-    for path in (ROOT / "accel_train" / "recipes").rglob("*.py"):
-        for line in path.read_text().splitlines():
-            assert not line.startswith("from accel_train.") or line.startswith("from accel_train.recipes"), path
+def test_every_package_that_we_import_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = [*project["dependencies"], *itertools.chain(*project["optional-dependencies"].values())]
+    declared = {re.match(r"[\w-]+", requirement)[0].lower() for requirement in requirements}
+    source = "".join(path.read_text() for path in (ROOT / "accel_train").rglob("*.py") if "template" not in path.parts)
+    imported = {*re.findall(r"^ *(?:from (\w+)\S* import |import (\w+)\S*(?: as \w+)?$)", source, re.M)}
+    names = {first or second for first, second in imported} | {*re.findall(r'import_extra\("(\w+)', source)}
+    distributions = importlib.metadata.packages_distributions()
+    for name in names - sys.stdlib_module_names - {"accel_train"}:
+        assert {distribution.lower() for distribution in distributions[name]} & declared, name
 
 
 def test_ported_script_gives_the_plain_scripts_weights(out, tmp_path):

@@ -78,3 +78,9 @@ def test_run_of_format_1_loads_as_a_model(kind):
     from tasks import Measured
 
     assert accel_train.load_model(FIXTURES / f"run-format-1-{kind}", Measured).head.weight.shape == (3, 4)
+
+
+def test_unfinished_run_of_format_2_ends_on_the_weights_of_its_release(out):
+    shutil.copytree(FIXTURES / "run-format-2", out)
+    train("Scheduled", out, f"--config {out}/config.yaml")
+    assert_close(out, weights(FIXTURES, "run-format-2-final.safetensors"))

@@ -72,6 +72,11 @@ def _sequence_like(first: Any, items: list[Any]) -> Any:
         return tuple(items)
 
 
+def _has_method(value: Any, name: str) -> bool:
+    # A dict with attribute access may answer with a KeyError, or with an item of that name.
+    return callable(getattr(type(value) if isinstance(value, Mapping) else value, name, None))
+
+
 def _mismatch(path: str, what: str, values: list[Any]) -> UserError:
     other = next(value for value in values if value != values[0])
     return UserError(
@@ -125,7 +130,7 @@ def cloned(tree: Any) -> Any:
     def clone(value: Any) -> Any:
         if isinstance(value, Tensor):
             return value.clone()
-        return copy.deepcopy(value) if callable(getattr(value, "to", None)) else value
+        return copy.deepcopy(value) if _has_method(value, "to") else value
 
     return map_leaves(clone, tree)
 
@@ -150,9 +155,9 @@ def to_device(batch: Any, device: torch.device) -> Any:
             value = torch.from_numpy(np.array(value))
         if isinstance(value, Tensor):
             return value if value.device == device else value.to(device, non_blocking=device.type == "cuda")
-        return value.to(device) if callable(getattr(value, "to", None)) else value
+        return value.to(device) if _has_method(value, "to") else value
 
-    return _walk([batch], move, lambda value: callable(getattr(value, "to", None)), "")
+    return _walk([batch], move, lambda value: _has_method(value, "to"), "")
 
 
 def pinned(batch: Any) -> Any:
@@ -161,7 +166,7 @@ def pinned(batch: Any) -> Any:
     def pin(values: list[Any], path: str) -> Any:
         value = values[0]
         if not isinstance(value, Tensor):
-            return value.pin_memory() if hasattr(value, "pin_memory") else value
+            return value.pin_memory() if _has_method(value, "pin_memory") else value
         if value.layout != torch.strided or not value.is_cpu:
             return value
         return (value.contiguous() if 0 in value.stride() else value).pin_memory()  # an expanded one has no own memory
@@ -169,7 +174,7 @@ def pinned(batch: Any) -> Any:
     return _walk(
         [batch],
         pin,
-        lambda value: hasattr(value, "pin_memory") or (not isinstance(value, Mapping) and hasattr(value, "to")),
+        lambda value: _has_method(value, "pin_memory") or (not isinstance(value, Mapping) and hasattr(value, "to")),
         "",
     )
 

@@ -39,6 +39,7 @@ class MicroBatch(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of samples."""
         return sum(len(indices) for _, indices in self.samples)
 
 

@@ -106,6 +106,7 @@ def adapt_to_launch(state: RunState, is_reopened: bool, has_other_metric: bool) 
         state.stalls = [*state.stalls, max(0, state.evaluations_since_best)]
         state.stopped_early, state.evaluations_since_best = False, -int(state.validated_step != state.step)
     if has_other_metric:
+        state.stalls = [*state.stalls, max(0, state.evaluations_since_best)]  # a plateau schedule keeps its drops
         state.best_value, state.best_step, state.evaluations_since_best = None, None, 0
 
 

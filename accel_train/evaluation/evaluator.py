@@ -38,6 +38,7 @@ class ModelEvaluator:
         """One sample is enough to learn the metrics' names, and spares the wait for the first validation."""
         run, best = self._run, self._run.config.eval.best
         has_other_metrics = defines(run.task, "summarize") or defines(run.task, "model_metrics")
+        has_other_metrics |= bool({best, f"val/{best}"} & (run.names_in_loop or set()))  # a copied loop may add it
         if best and run.state.step == 0 and defines(run.task, "metrics") and not has_other_metrics:
             with inference(run, self._model):
                 metrics = self._measure(run.data.val, limit=1)
@@ -59,7 +60,9 @@ class ModelEvaluator:
         if not run.ending.signal:
             run.state.validated_step = run.state.step
         if metrics and run.config._mailbox:
-            run.config._mailbox.validations.append(Validation(run.state.logged_step, dict(metrics)))
+            run.config._mailbox.validations.append(
+                Validation(run.state.logged_step, metrics)
+            )  # which the loop may add to
         return metrics
 
     def keep_if_best(self, metrics: Mapping[str, float]) -> bool:

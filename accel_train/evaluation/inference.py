@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from accel_train.base.batches import cloned, to_device
+from accel_train.base.errors import shortlist
+from accel_train.base.hazards import warn_of
 from accel_train.base.seeding import derive_key, seed_generators
 from accel_train.context import Run
 from accel_train.data.eval_loader import EvalBatch
-from accel_train.model.buffer_rollback import rolled_back
+from accel_train.model.buffer_rollback import BufferRollback, rolled_back
 from accel_train.model.modes import evaluation_mode
 from accel_train.runtime.fsdp import whole_parameters
 
@@ -28,6 +30,24 @@ def inference(run: Run, model: nn.Module) -> Iterator[None]:
                 buffer.copy_(shared)
         with torch.no_grad(), whole_parameters(run.built.sharded_root), evaluation_mode(model):
             yield
+
+
+@contextmanager
+def watching_buffers(run: Run, model: nn.Module) -> Iterator[None]:
+    """Warn if one evaluation batch leaves state for the next: which comes next depends on the number of processes."""
+    if run.peers.count == 1 or not run.peers.is_main or not run.trace.is_first("buffers in evaluation"):
+        yield
+        return
+    rollback = BufferRollback(run.task, model)
+    rollback.take()
+    yield
+    if changed := rollback.changed():
+        warn_of(
+            "evaluation",
+            f"Evaluation changes {shortlist(changed, 4)} from batch to batch. That is undone afterwards, but the "
+            "metrics may depend on the number of processes.",
+            "Update buffers only if model.training.",
+        )
 
 
 def call_on(run: Run, name: str, batch: EvalBatch, method: Callable[[Any], Any]) -> Any:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from accel_train.config.arithmetic import micro_batch_size_of
 from accel_train.context import Run
 from accel_train.data.eval_loader import EvalBatch, EvalBatches
 from accel_train.data.fetching import warn_of_shortfall
-from accel_train.evaluation.inference import call_on
+from accel_train.evaluation.inference import call_on, watching_buffers
 from accel_train.evaluation.sample_values import as_numbers, join_batches, per_sample
 from accel_train.model.batch_losses import check_embeddings, form_of, require_joinable
 from accel_train.model.forward_pass import check_terms, loss_terms
@@ -93,7 +93,8 @@ def measure(
             if run.trace.is_first("stateful metrics"):
                 log.info(f"metrics changes {shortlist(sorted(changed), 3)}, so each process evaluates every sample.")
     is_own = count == peers.count or peers.is_main
-    with closing(batches.of_process(rank, count, run.config.workers)) as loaded:
+    watch = watching_buffers(run, model) if count > 1 else nullcontext()
+    with closing(batches.of_process(rank, count, run.config.workers)) as loaded, watch:
         rest = evaluate((batch for batch in loaded if batch.number >= len(first)), is_own)
 
     everyone = peers.gather((run.signals.received, (first if peers.is_main else []) + (rest if is_own else [])))

@@ -31,6 +31,8 @@ def loop_source(frame: FrameType) -> LoopSource:
     names = set()
     for node in ast.walk(tree):
         names.add(getattr(node, "attr", None) or getattr(node, "id", ""))
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names.add(node.value)
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             node.value.value = ""  # a docstring
     checksum = hashlib.sha256(f"{code.co_name}\n{ast.unparse(tree)}".encode()).hexdigest()

@@ -42,6 +42,15 @@ class BufferRollback:
             with torch.no_grad():
                 copy_all(targets, sources)
 
+    def changed(self) -> list[str]:
+        """The names of the persistent buffers that differ from their copies. Waits for the device."""
+        names = {module: f"{name}." if name else "" for name, module in self._model.named_modules()}
+        return [
+            names[module] + name
+            for (module, name), (_, kept) in self._saved.items()
+            if is_persistent(module, name) and not _is_same(buffers_of(module)[name], kept)
+        ]
+
     @torch.no_grad()
     def restore(self) -> None:
         for (module, name), (buffer, kept) in self._saved.items():
@@ -55,6 +64,12 @@ class BufferRollback:
                 buffers_of(module)[name] = buffer
         if self._task:
             self._task.load_state_dict(self._task_state)
+
+
+def _is_same(buffer: Tensor | None, kept: Tensor) -> bool:
+    if buffer is None or buffer.shape != kept.shape or buffer.dtype != kept.dtype:
+        return False
+    return buffer.layout != torch.strided or bool(torch.isclose(buffer, kept, rtol=0, atol=0, equal_nan=True).all())
 
 
 @contextmanager

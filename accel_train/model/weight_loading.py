@@ -108,7 +108,10 @@ def _renamed(stored: dict[str, Any], model: nn.Module, wanted: Mapping[str, Any]
                 stripped.append({name.removeprefix(prefix): tensor for name, tensor in candidate.items()})
 
     def fit(choice: tuple[str, dict[str, Any]]) -> int:
-        return sum(choice[0] + name in spellings for name in choice[1])
+        """A point for each name that the model has, and one more if the shape is right too."""
+        parent, tensors = choice
+        pairs = [(wanted[spellings[parent + name]], t) for name, t in tensors.items() if parent + name in spellings]
+        return sum(1 + (own.shape == getattr(tensor, "shape", own.shape)) for own, tensor in pairs)
 
     parents = [f"{plain_name(name)}." for name, module in model.named_modules() if name and any(module.children())]
     prefix, tensors = max((("", candidate) for candidate in stripped), key=fit)

@@ -11,6 +11,7 @@ from accel_train.base.errors import UserError, no_match
 from accel_train.base.name_globs import named_parameters, select_parameters
 from accel_train.config.schema import OptimConfig
 from accel_train.optim.muon import Muon
+from accel_train.runtime.fsdp import is_sharded
 
 OPTIMIZERS: dict[str, Any] = {
     name.lower(): value
@@ -84,11 +85,12 @@ def _options(config: OptimConfig, pattern: str, own: dict[str, Any], optimizer: 
 
 def optimizer_for(group: Group) -> torch.optim.Optimizer:
     options = dict(group.options)
-    # Fused kernels read memory in order, and fused SGD cannot start momentum for parameters that join late.
+    # Fused kernels read memory in order, and fused SGD takes no shards, nor starts momentum for late parameters.
     can_fuse = all(
         p.is_contiguous() and p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in group.parameters
     )
-    has_kernel = group.optimizer in ("adam", "adamw") or (group.optimizer == "sgd" and not options.get("momentum"))
+    is_plain_sgd = group.optimizer == "sgd" and not options.get("momentum")
+    has_kernel = group.optimizer in ("adam", "adamw") or (is_plain_sgd and not any(map(is_sharded, group.parameters)))
     if can_fuse and has_kernel and not options.get("foreach"):
         options.setdefault("fused", True)
     try:

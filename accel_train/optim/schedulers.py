@@ -106,6 +106,7 @@ class Schedules:
                 _set_values(member, own)
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state of the task's schedulers, and what they were built for."""
         states = [None if scheduler is None else scheduler.state_dict() for scheduler in self._schedulers]
         return {"steps": self._steps, "built_for": self._built_for(), "schedulers": states}
 

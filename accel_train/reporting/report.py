@@ -1,6 +1,5 @@
 """One self-contained page about a run, or about several side by side."""
 
-from accel_train.reporting.seeds import SeedGroup, group_by_settings
 import base64
 import json
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from accel_train.config.conversion import flatten
 from accel_train.config.layers import read_config_file
 from accel_train.reporting.charts import color_of, line_chart
 from accel_train.reporting.history import MEDIA_FILE, read_records
+from accel_train.reporting.seeds import SeedGroup, group_by_settings
 from accel_train.storage import layout
 from accel_train.storage.records import RunRecord
 from accel_train.storage.run_folder import read_record

@@ -26,8 +26,13 @@ class Step:
     """Each loss term over this process's samples."""
     skipped: bool
     figures: Mapping[str, Any]
-    """The latest logged value of each metric, like `val/loss`. This step's own come with the next step."""
+    """Another name for `metrics`."""
     _requests: set[str] = field(default_factory=set, repr=False)
+
+    @property
+    def metrics(self) -> Mapping[str, Any]:
+        """The latest logged value of each metric, like `val/loss`. This step's own come with the next step."""
+        return self.figures
 
     def request_stop(self) -> None:
         """Save and end the loop. The same call resumes from there."""
@@ -65,6 +70,7 @@ class Outcome:
 
     @property
     def has_gradients(self) -> bool:
+        """Whether any parameter has one."""
         return bool(self.with_gradient)
 
     @property

@@ -45,7 +45,7 @@ def parse(flags, task=Regression):
         ("--optim.groups head lr_scal=2", "Did you mean lr_scale"),
         ("--optim.clip-modules haed 1", "Did you mean head"),
         ("--optim.name adamww", "Did you mean adamw"),
-        ("--optim.name lbfgs", "copied loop"),
+        ("--optim.name lbfgs --precision fp16", "closure, which does not work with --precision fp16"),
         ("--optim.options momentum 0.9", "adamw option 'momentum'"),
         ("--optim.schedules weight_decy cosine", "Did you mean weight_decay"),
         ("--loss-weights mes 2 --checkpoint.every 1", "'mes' matches nothing. Did you mean mse"),

@@ -149,3 +149,7 @@ def test_generator_can_be_stepped_asked_and_closed_without_loss(out, other):
 def test_out_may_hold_the_time(tmp_path):
     train("Regression", tmp_path / "run-{time}", "--steps 1")
     assert len(list(tmp_path.glob("run-2*-*/results.json"))) == 1
+
+
+def test_buffer_that_evaluation_carries_from_batch_to_batch_is_named_on_two_processes(out):
+    assert "Evaluation changes centre" in Job("Centring", out, "--steps 2", processes=2).succeed().output

@@ -11,6 +11,7 @@ from launching import assert_same_run, checkpoints, curve, fit, results, steps, 
 from tasks import Net, Regression
 
 from accel_train import UserError
+from accel_train.lifecycle import checkpointing
 from accel_train.storage import checkpoints as store
 
 
@@ -57,8 +58,8 @@ def test_minutes_add_up_over_restarts_and_leave_out_evaluation(out, monkeypatch)
 
 def test_training_goes_on_while_a_checkpoint_is_written(out, other, monkeypatch):
     disk_is_free = threading.Event()
-    write = store.write_pickle
-    monkeypatch.setattr(store, "write_pickle", lambda *arguments: (disk_is_free.wait(30), write(*arguments)))
+    write = checkpointing.write_pickle
+    monkeypatch.setattr(checkpointing, "write_pickle", lambda *arguments: (disk_is_free.wait(30), write(*arguments)))
     for step in steps("Regression", out, "--steps 20 --checkpoint.every 10"):
         if step.step == 19:
             assert checkpoints(out) == []
@@ -71,7 +72,7 @@ def test_failure_in_the_background_surfaces_at_the_next_step(out, monkeypatch):
     def fail(value, path):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(store, "write_pickle", fail)
+    monkeypatch.setattr(checkpointing, "write_pickle", fail)
     with pytest.raises(UserError, match="No space left on device"):
         for step in steps("Regression", out, "--checkpoint.every 10"):
             assert step.step <= 11
@@ -113,12 +114,16 @@ class Payload:
         return os.mkdir, (self.path,)
 
 
+def reseal(path):
+    files = json.loads((path / "state.json").read_text())["files"]
+    (path / "checksums.sha256").write_text("".join(f"{store.sha256(path / file)}  {file}\n" for file in files))
+
+
 @pytest.mark.parametrize("name", ["optimizer.bin", "processes.pt"])
 def test_loading_a_checkpoint_never_runs_its_code(out, tmp_path, name):
     path = train("Regression", out, "--steps 9", stop_at=3) / "checkpoints" / "step-00000003"
     torch.save(Payload(tmp_path / "ran"), path / name)
-    files = json.loads((path / "state.json").read_text())["files"]
-    (path / "checksums.sha256").write_text("".join(f"{store.sha256(path / file)}  {file}\n" for file in files))
+    reseal(path)
     with pytest.raises(UserError, match="could run code"):
         train("Regression", out, "--steps 9")
     assert not (tmp_path / "ran").exists()
@@ -135,7 +140,7 @@ def test_state_that_needs_pickling_is_refused_before_the_first_step(out):
 
     with pytest.raises(UserError, match=r"state_dict\(\)\['path'\] is a PosixPath"):
         fit(Keeps(), out)
-    assert not curve(out, "train/loss")
+    assert not (out / "metrics.jsonl").exists()
 
 
 def test_no_file_of_a_run_holds_the_environment_or_a_credential(out, monkeypatch):

@@ -68,7 +68,7 @@ def test_no_usable_checkpoint_is_an_error_every_time(stopped):
         with pytest.raises(UserError, match=r"Every checkpoint.*is damaged"):
             train("Regression", stopped, FLAGS)
     shutil.rmtree(stopped / "checkpoints")
-    with pytest.raises(UserError, match="no checkpoint to go on from"):
+    with pytest.raises(UserError, match="no checkpoint to resume from"):
         train("Regression", stopped, FLAGS)
 
 

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 
 from accel_train import UserError
 from accel_train.recipes import rotations
-from accel_train.recipes.multiview import geometry
+from accel_train.recipes.multiview import Multiview, geometry
 from accel_train.recipes.multiview.data import GAP, TrainingSets, ValidationSets, split_point
 from accel_train.recipes.multiview.reconstruct import reconstruct
 from accel_train.recipes.multiview.recordings import read_recordings
@@ -134,6 +134,20 @@ def test_killed_and_on_two_processes(out, other, room, tmp_path):
     assert_same_run(train("multiview", out, flags), train("multiview", other, flags))
     assert "DDP" in Job("multiview", tmp_path / "two", flags, processes=2).succeed().output
     assert curve(tmp_path / "two", "train/loss") == pytest.approx(curve(other, "train/loss"), rel=1e-3)
+
+
+def test_image_budget_fills_each_batch_and_covers_every_set_once(out, other):
+    data = Multiview(size=(32, 24), frames=(2, 6), image_budget=12).build_data()
+    batches = list(data.batch_sampler)
+    assert len({index[:2] for batch in batches for index in batch}) == sum(map(len, batches)) == len(data.train)
+    assert {(len(batch), batch[0][2]) for batch in batches[:-1]} == {(6, 2), (4, 3), (3, 4), (2, 5), (2, 6)}
+    assert data.train.__getitems__(batches[0]).images.shape == (len(batches[0]), batches[0][0][2], 3, 24, 32)
+
+    flags = "--task.size 32 24 --task.width 32 --task.layers 1 --task.image-budget 8 --micro-batches 2 --steps 6"
+    train("multiview", out, f"{flags} --workers 1", stop_at=3)
+    assert_same_run(train("multiview", out, flags), train("multiview", other, flags))
+    with pytest.raises(UserError, match="no room for one set of 4 frames"):
+        Multiview(image_budget=3)
 
 
 def test_pretrained_encoder_stays_frozen_and_out_of_checkpoints(out, tmp_path):

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from accel_train.base.host_copy import host_copy
 from accel_train.data.train_loader import LoadedStep, MicroBatch
-from accel_train.optim.direct_adam import DirectAdam
+from accel_train.optim.direct_adam import step_directly
 
 FLAGS = "--steps 12 --batch-size 16 --micro-batch-size 4 --ema-decay 0.9 --checkpoint.every 4"
 
@@ -111,13 +111,17 @@ def test_direct_adam_equals_torchs_bit_for_bit(kind):
     ours = [torch.nn.Parameter(torch.randn(size)) for size in (5, 70)]
     theirs = copy.deepcopy(ours)
     first, second = (kind(parameters, weight_decay=0.1, fused=True) for parameters in (ours, theirs))
-    direct = DirectAdam(first)
+    were_direct = []
     for step in range(8):
         for number, (a, b) in enumerate(zip(ours, theirs, strict=True)):
             a.grad = b.grad = None if number == 0 and step in (0, 4) else torch.randn_like(a)
         for optimizer in (first, second):
             optimizer.param_groups[0] |= {"lr": 0.1 / (1 + step), "betas": (0.9 - 0.01 * step, 0.99)}
-        direct.step(), second.step()
-    assert DirectAdam.suits(first) and not DirectAdam.suits(kind(ours, fused=True, amsgrad=True))
+        were_direct.append(step_directly(first))
+        if not were_direct[-1]:
+            first.step()
+        second.step()
+    assert were_direct == [False, False, True, True, False, True, True, True]
+    assert not step_directly(kind(ours, fused=True, amsgrad=True))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     torch.testing.assert_close(first.state_dict()["state"], second.state_dict()["state"], rtol=0, atol=0)

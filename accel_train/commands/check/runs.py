@@ -56,7 +56,7 @@ def _trained(subject: Subject, model: nn.Module, hazards: list[Finding]) -> Trai
         if "train/skipped_steps" in row
     ]
     weights = {
-        name: tensor.detach().cpu().to(torch.cfloat if tensor.is_complex() else torch.float).numpy()
+        name: tensor.detach().cpu().to(torch.cfloat if tensor.is_complex() else torch.float, copy=True).numpy()
         for name, tensor in model_tensors(model).items()
     }
     has_batch_norm = any(is_batch_norm(m) and m.training for m in model.modules())

@@ -35,6 +35,6 @@ class ByImageBudget:
         order, start = torch.randperm(len(self.sets)).tolist(), 0
         while start < len(order):
             frames = draw_frame_count(self.frames)
-            chosen = order[start : start + self.budget // frames]
-            yield [(*self.sets[number], frames) for number in chosen]
+            chosen = [self.sets[number] for number in order[start : start + self.budget // frames]]
+            yield [(scene, first, frames) for scene, first in chosen]
             start += len(chosen)

@@ -1,6 +1,5 @@
 """The `multiview` recipe: cameras, depth and points from a few images, in one forward pass."""
 
-from accel_train.recipes.multiview.budget import AllScenes, ByImageBudget
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_train import Data, Image, Media, Progress, Task, UserError
+from accel_train.recipes.multiview.budget import AllScenes, ByImageBudget
 from accel_train.recipes.multiview.data import GAP, Frames, TrainingSets, ValidationSets, jitter_colors, split_point
 from accel_train.recipes.multiview.geometry import abs_rel, auc30, normalized_targets, pair_errors
 from accel_train.recipes.multiview.losses import count_terms, loss_terms

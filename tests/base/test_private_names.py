@@ -1,0 +1,162 @@
+"""What we assume of each private name of torch and Accelerate. A new release of either fails here first."""
+
+import pickle
+import re
+
+import pytest
+import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from launching import ROOT, Job
+from torch import nn
+
+from accel_train.base import torch_private
+from accel_train.base.accelerate_private import given_to, shared_state
+
+
+def test_private_modules_are_imported_in_one_place():
+    """ruff's SLF rule holds attributes; this holds imports."""
+    private = re.compile(r"^ *(from|import) (torch|accelerate)[\w.]*(\._| import .*\b_)", re.M)
+    found = [path.name for path in (ROOT / "accel_train").rglob("*.py") if private.search(path.read_text())]
+    assert found == ["torch_private.py"]
+
+
+def test_table_of_buffers_is_the_modules_own():
+    module = nn.BatchNorm1d(2)
+    module.register_buffer("cache", None, persistent=False)
+    torch_private.buffers_of(module)["cache"] = ones = torch.ones(1)
+    assert module.cache is ones
+    assert [torch_private.is_persistent(module, name) for name in ("running_mean", "cache")] == [True, False]
+
+
+def test_many_tensors_of_mixed_types_are_copied():
+    sources = [torch.randn(3), torch.arange(2), torch.tensor(True)]
+    torch_private.copy_all(targets := [torch.zeros_like(source) for source in sources], sources)
+    torch.testing.assert_close(targets, sources)
+
+
+def test_batch_norm_is_known_in_all_its_forms():
+    modules = [nn.BatchNorm3d(1), nn.SyncBatchNorm(1), nn.LazyBatchNorm1d(), nn.InstanceNorm1d(1), nn.LayerNorm(1)]
+    modules[2](torch.ones(2, 1))
+    assert list(map(torch_private.is_batch_norm, modules)) == [True, True, True, False, False]
+
+
+def test_bf16_of_the_cpu_is_a_plain_answer():
+    assert torch_private.cpu_has_bf16() in (True, False)
+
+
+def test_cache_of_autograd_graphs_is_a_setting_of_torchs():
+    before = torch_private.caches_autograd_graphs()
+    torch_private.cache_autograd_graphs(not before)  # torch refuses a name that it does not know
+    assert torch._functorch.config.get_config_copy()["enable_autograd_cache"] is not before
+    torch_private.cache_autograd_graphs(before)
+
+
+def test_whatever_waits_for_a_step_is_seen():
+    from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+    optimizer = torch.optim.Adam([nn.Parameter(torch.ones(1))])
+    own = (optimizer.register_step_pre_hook, optimizer.register_step_post_hook)
+    for register in (*own, register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        assert not torch_private.has_step_hooks(optimizer)
+        with register(print):
+            assert torch_private.has_step_hooks(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert torch_private.has_step_hooks(optimizer)
+
+
+@pytest.mark.parametrize("is_checked", [True, False])
+def test_scaler_looks_for_infinities_unless_told_not_to(is_checked):
+    class Optimizer(torch_private.ChecksItsOwnGradients, torch.optim.SGD):
+        def are_gradients_checked(self):
+            return is_checked
+
+        def step(self):
+            weight.data -= weight.grad
+
+    weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum() * torch.inf).backward()
+    scaler.unscale_(optimizer := Optimizer([weight]))
+    scaler.step(optimizer)
+    assert weight.isfinite().item() is not is_checked
+
+
+def test_wrapped_exception_keeps_its_kind_through_a_pipe():
+    try:
+        {}["absent"]
+    except KeyError:
+        wrapped = pickle.loads(pickle.dumps(torch_private.ExceptionWrapper(where="here")))
+    with pytest.raises(KeyError, match="absent"):
+        wrapped.reraise()
+
+
+def test_dispatch_mode_sees_the_kernels_below_a_function():
+    seen = []
+
+    class Watching(torch_private.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function.overloadpacket.__name__)
+            return function(*args, **(kwargs or {}))
+
+    with Watching():
+        nn.functional.dropout(torch.ones(4))
+    assert "bernoulli_" in seen
+
+
+def test_accelerators_lists_and_shared_state_are_the_live_ones(tmp_path):
+    singletons = (PartialState, AcceleratorState, GradientState)
+    try:
+        accelerator, model = Accelerator(gradient_accumulation_steps=3), nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        prepared = accelerator.prepare(
+            model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.utils.data.DataLoader([1])
+        )
+        accelerator.register_for_checkpointing(model)
+        kinds = ("models", "optimizers", "schedulers", "dataloaders", "custom_objects")
+        assert [given_to(accelerator, kind) for kind in kinds] == [[item] for item in (*prepared, model)]
+        for kind in ("models", "schedulers"):
+            given_to(accelerator, kind).clear()
+        accelerator.save_state(tmp_path)
+        assert {path.name for path in tmp_path.iterdir()} == {
+            "optimizer.bin",
+            "custom_checkpoint_0.pkl",
+            "random_states_0.pkl",
+        }
+        assert shared_state(GradientState)["plugin_kwargs"]["num_steps"] == 3
+    finally:
+        for singleton in singletons:
+            shared_state(singleton).clear()
+    assert not GradientState().plugin_kwargs
+    shared_state(GradientState).clear()
+
+
+ON_TWO_PROCESSES = """
+import torch, torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from accel_train.base import torch_private
+from accel_train.runtime.collectives import leave_process_groups
+
+dist.init_process_group("gloo")
+counts = [None, None]
+dist.all_gather_object(counts, torch_private.default_store().add("counter", 1))
+assert sorted(counts) == [1, 2]
+
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+x, mesh = torch.ones(4), init_device_mesh("cpu", (2,))
+expected = model[0](x)
+fully_shard(model[0], mesh=mesh), fully_shard(model, mesh=mesh)
+torch_private.start_fsdp_at(model)
+with torch.no_grad(), torch_private.fsdp_kept_whole(model):
+    for _ in range(3 * dist.get_rank()):  # one process alone, which a collective would leave waiting
+        assert torch.equal(model[0](x), expected) and type(model.state_dict()["0.weight"]) is torch.Tensor
+model(x).sum().backward()
+assert model[0].weight.grad.to_local().shape == (2, 4)
+leave_process_groups()
+"""
+
+
+def test_store_is_shared_and_fsdp_stays_whole(tmp_path, out):
+    (tmp_path / "script.py").write_text(ON_TWO_PROCESSES)
+    Job("Regression", out, processes=2, script=tmp_path / "script.py").succeed()
