@@ -11,13 +11,15 @@ train: .venv/.core
 	$(BIN)/accelerate launch --quiet train.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries --ignore tests/gpu $(ARGS)
 
 test-libraries: .venv/.libraries
-	$(BIN)/pytest -n 2 --dist worksteal tests/libraries $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal tests/libraries -k "not on_the_device" $(ARGS)
 
-test-gpu: .venv/.dev
-	$(BIN)/pytest -m gpu -rs $(ARGS)
+# Without a GPU, the tests run on a stand-in that follows CUDA's rules. With one, a benchmark follows them.
+test-gpu: .venv/.libraries
+	$(BIN)/pytest -n 2 --dist worksteal -rs tests/gpu tests/libraries -k "test_gpu or on_the_device" $(ARGS)
+	if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) bench ARGS="--parts steps checkpoint --rounds 1"; fi
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -132,6 +132,10 @@ class BuiltModel:
     """Grows as the task thaws parameters. They keep their optimizer state while it freezes them again."""
     left_out: Any = None
     """The `LeftOut` tensors, which checkpoints go without."""
+    started_from: str | None = None
+    """The absolute path of the run's --init-from."""
+    resting: list[str] = field(default_factory=list)
+    """The parts that arrived in evaluation mode, and stay in it."""
     sharded_root: nn.Module | None = None
     needs_equal_passes: bool = False
     """The model's own backward pass has collectives."""
@@ -248,6 +252,11 @@ class Run:
             self.clock.add_wait_for_data(time.perf_counter() - began)
             self.seed("step", step)  # for what an edited loop draws
             yield micro_batches
+            if not self.accelerator.sync_gradients:
+                raise UserError(
+                    "The step ended in the middle of an accumulation, so Accelerate passes over optimizer.step(). "
+                    "Enter accelerator.accumulate once per micro-batch, with all models: accumulate(objective, other)."
+                )
             if self.state.step != step + 1:
                 raise UserError(
                     f"The loop went from step {step} to step {self.state.step} on one batch. Batches are addressed by "
@@ -281,4 +290,5 @@ class Run:
         shapes = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
         resized = {name: self.built.shapes.get(name) for name in shapes if shapes[name] != self.built.shapes.get(name)}
         settings, data_info = self.identity["settings"], dict(self.task.data_info)
-        return WeightsInfo(settings, data_info, self.state.logged_step, asdict(self.progress), resized, dict(left_out))
+        progress, started_from = asdict(self.progress), self.built.started_from if left_out else None
+        return WeightsInfo(settings, data_info, self.state.logged_step, progress, resized, dict(left_out), started_from)

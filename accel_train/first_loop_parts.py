@@ -36,6 +36,11 @@ class Optimizers(CombinedOptimizer):
         """Set each rate for this step, by the flags."""
         self.options.apply(progress)
 
+    @property
+    def scheduled(self) -> dict[str, float]:
+        """The rates, and the options that have a schedule, under their names in the log."""
+        return self.options.standing()
+
     def gradient_norm(self) -> Tensor:
         """Unscale the gradients and return their total norm."""
         return clipping.gradient_norm(self._run, self)
@@ -93,8 +98,13 @@ class Evaluator(ModelEvaluator):
         if due.visualize or run.is_trained:
             self.visualize()
         if due.test and not run.is_trained:
-            reporter.log(self.test())
+            self.test()
         return is_new_best
+
+    def test(self) -> dict[str, float]:
+        """Run the test sets, and log their metrics."""
+        self._reporter.log(super().test())
+        return {}
 
     def draw_training(self, batch: Any) -> None:
         """Visualise the training batch, if that is due."""

@@ -20,11 +20,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs CUDA, and this machine has none")
-
-
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import stand_in
 import torch
 from safetensors.torch import load_file
 
@@ -73,6 +74,8 @@ def _run_script(arguments, environment, log, folder, file_limit):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    if "STAND_IN" in environment:
+        stand_in.install()
     with open(log, "ab") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
     if file_limit:
@@ -87,12 +90,21 @@ def _run_script(arguments, environment, log, folder, file_limit):
         runpy.run_path(arguments[0], run_name="__main__")
 
 
+def on_gpu(**more):
+    """The environment of a `Job` on this machine's GPUs or, if it has none, on the stand-in."""
+    if torch.cuda.is_available():
+        return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "ACCELERATE_USE_CPU": None} | more
+    return {"STAND_IN": 1, "CUDA_VISIBLE_DEVICES": "0,1", "ACCELERATE_USE_CPU": None} | more
+
+
 class Forked:
     """Like `Popen`, from a server that has only done the imports: they would take most of each launch's time."""
 
     def __init__(self, *arguments):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["accel_train.loop", "torch._dynamo", "torch.utils.tensorboard"])
+        context.set_forkserver_preload(
+            ["accel_train.loop", "torch._dynamo", "torch.utils.tensorboard", "torch.distributed.fsdp"]
+        )
         self.process = context.Process(target=_run_script, args=arguments)
         self.process.start()
         self.pid, self.kill = self.process.pid, self.process.kill

@@ -2,6 +2,8 @@
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -26,3 +28,16 @@ def seed_generators(key: int, device: torch.device | None = None) -> None:
     torch.default_generator.manual_seed(key)  # torch.manual_seed visits every backend, and takes 100 times as long
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(key)
+
+
+@contextmanager
+def generators_kept(device: torch.device | None = None) -> Iterator[None]:
+    """Whatever is seeded or drawn within it, the generators go on afterwards from where they stood."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [] if device is None or device.type == "cpu" else [device]
+    with torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu"):
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

@@ -1,7 +1,6 @@
 """The private names of torch that we use, for lack of public ones. `tests/base/test_private_names.py` tests each."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -75,37 +74,6 @@ class ChecksItsOwnGradients:
         return self.are_gradients_checked()
 
 
-def start_fsdp_at(root: Any) -> None:
-    """Make this module FSDP's root now, or a block that evaluation calls first would take itself for the root."""
-    root._get_fsdp_state()._lazy_init()
-
-
-@contextmanager
-def fsdp_kept_whole(root: nn.Module) -> Iterator[None]:
-    """Collective. Gather every sharded parameter, and keep it so whatever the model's forward passes do."""
-    from torch.distributed.fsdp import FSDPModule
-
-    states = [module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule)]
-    groups = [group for state in states for group in _parameter_groups(state)]
-    after_forward = [group.post_forward_mesh_info for group in groups]
-    for group in groups:
-        group.post_forward_mesh_info = None  # as set_reshard_after_forward(False), which cannot be undone exactly
-        group.unshard()
-        group.wait_for_unshard()
-        group._to_sharded = lambda: None  # which a task's call of state_dict would do, on its process alone
-    try:
-        yield
-    finally:
-        for group, setting in zip(groups, after_forward, strict=True):
-            del group._to_sharded
-            group.reshard()
-            group.post_forward_mesh_info = setting
-        states[0]._comm_ctx.post_forward_order.clear()
-        for group in groups:
-            group._post_forward_indices.clear()
-
-
-def _parameter_groups(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return state._fsdp_param_groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.9 has one at most
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor was written in place, other than through `.data`."""
+    return tensor._version

@@ -17,11 +17,9 @@ from accel_train.base.torch_private import default_store
 from accel_train.commands.flags import LoopOf, parse_command
 from accel_train.config.mailbox import Mailbox
 from accel_train.config.schema import Config
-from accel_train.runtime.collectives import leave_process_groups
+from accel_train.runtime.collectives import is_lost_peer, leave_process_groups
 from accel_train.task import Task
 from accel_train.workflows.phases import Loop
-
-PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe")
 
 
 @contextmanager
@@ -69,7 +67,7 @@ def errors_for_people() -> Iterator[None]:
             time.sleep(5)
         raise
     except Exception as error:
-        if isinstance(error, RuntimeError) and "gloo" in str(error) and any(words in str(error) for words in PEER_GONE):
+        if is_lost_peer(error):
             time.sleep(0.5)  # the process that ended may be about to say why
             _end(
                 "\nError: another process of this run ended, or was killed. Run the same command to resume.\n",

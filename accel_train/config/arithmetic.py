@@ -76,9 +76,9 @@ def split_micro_batches(config: Config, processes: int, earlier: int | None) -> 
 
 
 def micro_batch_size_of(config: Config) -> int | None:
-    """Without a batch sampler, --micro-batches is another way to give --micro-batch-size."""
+    """Without a batch sampler, --micro-batches is another way to give --micro-batch-size. None for `auto`."""
     if config.micro_batches is None:
-        return config.micro_batch_size
+        return config.micro_batch_size if isinstance(config.micro_batch_size, int) else None
     size, rest = divmod(config.batch_size, config.micro_batches)
     if rest or config.micro_batch_size not in (None, size):
         raise UserError(

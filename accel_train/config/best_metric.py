@@ -11,7 +11,7 @@ Direction = Literal["min", "max"]
 
 # The first row that has a word of the name decides: `dice_loss` is a loss, and `recall_5cm` a recall.
 WORDS: list[tuple[Direction, str]] = [
-    ("min", r"\w*loss(es)?|\w*err(or)?s?"),
+    ("min", r"\w*loss(es)?|\w*err(or)?s?|n?r?ms?le|n?r?mse|mae|s?mape|l1|l2|nll"),
     (
         "max",
         r"\w*snr|\w*sdr|(ms)?ssim|\w*iou|jaccard|\w*acc|\w*accuracy|\w*auc|auroc|auprc|m?ap|f|fscore|fbeta|dice|r2|"
@@ -19,7 +19,7 @@ WORDS: list[tuple[Direction, str]] = [
     ),
     (
         "min",
-        r"n?r?ms?le|n?r?mse|mae|s?mape|l1|l2|nll|ce|bce|kld?|\w*entropy|perplexity|ppl|bp[bcd]|[wcet]er|[fk]id|fvd|"
+        r"ce|bce|kld?|\w*entropy|perplexity|ppl|bp[bcd]|[wcet]er|[fk]id|fvd|"
         r"lpips|dists|dssim|chamfer|cd|emd|hausdorff|dist(ance)?|\w*mpj[pr]e|mpvpe|a?epe|[af]de|ate|r[prt]e|rel|"
         r"absrel|deg(rees)?|[cm]m|jitter|brier|ece|regret|cost|fpr|fnr",
     ),
@@ -41,7 +41,9 @@ def key_of_best(best: str, metrics: Mapping[str, float]) -> str:
 
 def direction_by_name(name: str) -> Direction | None:
     """For the usual spellings, like meanIoU, mAP50-95 or exact_match. None for a name that is not known."""
-    name = name.rpartition("/")[2]
+    *groups, name = name.split("/")
+    if any(re.fullmatch("loss(es)?|err(or)?s?", group, re.I) for group in groups):
+        return "min"
     words = re.findall(r"[a-z]+", name.lower()) + re.findall(r"(?<![a-z])[a-z]\d+", name.lower())
     words += [word.lower() for word in re.findall(r"[A-Z]?[a-z]{2,}|[A-Z]{2,}(?![a-z])", name)]  # of camelCase
     for direction, pattern in WORDS:

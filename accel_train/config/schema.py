@@ -267,8 +267,8 @@ class Config:
     """Length in minutes of training, without evaluation, summed over restarts. Not bit-repeatable."""
     batch_size: Annotated[int, POSITIVE] = 32
     """Samples per optimizer step, over all processes."""
-    micro_batch_size: Annotated[int | None, POSITIVE, COMPARED_APART] = None
-    """Samples per forward pass. None: the batch over the processes, or on resume the run's own size."""
+    micro_batch_size: Annotated[int | Literal["auto"] | None, POSITIVE, COMPARED_APART] = None
+    """Samples per forward pass. auto: the most that fit. None: the batch over the processes, or the run's own."""
     seed: Annotated[int, NOT_NEGATIVE] = 0
     """Seed of the weights, the order of samples and every random draw."""
     workers: Annotated[int, NOT_NEGATIVE, FREE, OF_LAUNCH] = 0

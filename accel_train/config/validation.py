@@ -45,6 +45,9 @@ def validate(config: Config) -> None:
         "--eval-only cannot go with --fresh, --resume or --dry-run. To evaluate a checkpoint, use --init-from.": (
             config.eval_only and (config.fresh or config.resume or config.dry_run)
         ),
+        "--micro-batch-size auto finds what --micro-batches fixes: give only one.": (
+            config.micro_batch_size == "auto" and config.micro_batches is not None
+        ),
         "--fresh starts over and --resume goes on: give only one.": config.fresh and config.resume,
         "--checkpoint.never leaves nothing to mirror to --checkpoint.remote: give only one.": (
             config.checkpoint.never and config.checkpoint.remote
@@ -69,7 +72,9 @@ def _validate_numbers(config: Config) -> None:
     for trait in (POSITIVE, NOT_NEGATIVE):
         for path in with_trait(config, trait):
             value: Any = reduce(getattr, path.split("."), config)
-            if value is not None and (not math.isfinite(value) or value < 0 or (value == 0 and trait is POSITIVE)):
+            if value not in (None, "auto") and (
+                not math.isfinite(value) or value < 0 or (value == 0 and trait is POSITIVE)
+            ):
                 can_be_off = "every" in path and "None" in str(annotations_of(config)[path])
                 off = " Use None to turn it off." if can_be_off else ""
                 raise UserError(f"{flag_name(path)} must be {trait.value}, not {value}.{off}")

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from accel_train.base.errors import UserError
-from accel_train.base.seeding import derive_key, seed_generators
+from accel_train.base.seeding import derive_key, generators_kept, seed_generators
 
 MAX_LISTS_PER_EPOCH = 5_000_000
 MAX_KEPT_INDICES = 2_000_000
@@ -24,6 +24,7 @@ class BatchLists:
         self._sampler, self._key = sampler, key
         self._starts = [0]
         """The position of each epoch's first list, as far as known."""
+        self._outlines: dict[int, int] = {}
         self._kept: dict[int, tuple[list[list[Any]], int]] = {}
 
     def at(self, position: int) -> tuple[int, list[Any]]:
@@ -54,10 +55,12 @@ class BatchLists:
         if epoch not in self._kept:
             while len(self._kept) > 1 and sum(size for _, size in self._kept.values()) > MAX_KEPT_INDICES:
                 del self._kept[next(iter(self._kept))]
-            lists = self._list(epoch)
-            if epoch + 1 < len(self._starts) and len(lists) != self._starts[epoch + 1] - self._starts[epoch]:
+            with generators_kept():  # an epoch may be listed in mid-step
+                lists = self._list(epoch)
+            outline = repr((len(lists), lists[0], lists[-1]))
+            if self._outlines.setdefault(epoch, hash(outline)) != hash(outline):
                 raise UserError(
-                    f"Data.batch_sampler gave another number of batches when epoch {epoch} was listed again. "
+                    f"Data.batch_sampler gave other batches when epoch {epoch} was listed again. "
                     "Let it draw from the global generators, or seed its own in set_epoch."
                 )
             # Many tiny epochs count as large ones, so that the sum above stays short.

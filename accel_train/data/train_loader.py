@@ -12,7 +12,7 @@ import torch
 
 from accel_train.base.batches import cloned, pinned
 from accel_train.base.errors import UserError
-from accel_train.base.seeding import derive_key, seed_generators
+from accel_train.base.seeding import derive_key, generators_kept, seed_generators
 from accel_train.config.arithmetic import BatchSplit
 from accel_train.config.schema import Config
 from accel_train.data.batch_lists import BatchLists
@@ -21,7 +21,7 @@ from accel_train.data.sampling import Draw, Sampler, Source
 from accel_train.data.splits import Splits, is_stream, length_of
 from accel_train.data.streams import Cursor, StreamReader, can_shard
 from accel_train.data.workers import load_in_order
-from accel_train.task import Task
+from accel_train.task import Task, defines
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,8 @@ class TrainLoader:
         self.epoch_length: int | None = None
         self.lists: BatchLists | None = None
         self._has_warned = False
+        self._loaded: Iterator[LoadedStep] | None = None
+        self._ahead: LoadedStep | Exception | None = None
         self._device: torch.device | None = None
         if splits.batch_sampler is not None:
             _refuse_beside_batch_sampler(splits, config, self.stream is not None)
@@ -110,7 +112,8 @@ class TrainLoader:
         self._device = None if self.config.workers else device
         loaded = load_in_order(partial(self._produce, first_step), self.config.workers, pin)
         try:
-            for step in loaded:
+            while True:
+                self._loaded, step = loaded, self._take(loaded)
                 self.cursors |= step.cursors
                 for micro in step.micro_batches:
                     if micro.shortfall is not None and not self._has_warned:
@@ -118,7 +121,32 @@ class TrainLoader:
                         warn_of_shortfall(micro.samples[0][0], micro.shortfall, micro.size)
                 yield step.micro_batches
         finally:
+            self._loaded = self._ahead = None
             loaded.close()
+
+    def _take(self, loaded: Iterator[LoadedStep]) -> LoadedStep:
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        return ahead or next(loaded)
+
+    def load_ahead(self, step: int) -> None:
+        """Load the step after this one now, while the device still works. Workers do that by themselves."""
+        if self._loaded is None or self._ahead or not self._may_load_ahead(step):
+            return
+        with generators_kept(self._device):
+            try:
+                self._ahead = next(self._loaded)
+            except Exception as error:  # raised when its step comes, so that this one is not lost
+                self._ahead = error
+
+    def _may_load_ahead(self, step: int) -> bool:
+        if self._device is None or self._device.type == "cpu":
+            return False
+        # A dataset may read what the task changes in the rest of this step, and evaluation what set_epoch changes.
+        if defines(self.task, "after_step") or defines(self.task, "state_dict"):
+            return False
+        return not self.epochs_set or self.epoch_at(step + 2) == self.epoch_at(step)
 
     def _produce(self, first_step: int, worker: int, workers: int) -> Iterator[LoadedStep]:
         steps = itertools.count(first_step + worker, workers)

@@ -4,13 +4,14 @@ Not through `DataLoader`: its workers share locks and a queue with their parent,
 at the wrong moment. Here each worker has a pipe of its own, so that its death is only the end of that pipe.
 """
 
+import gc
 import itertools
 import multiprocessing
 import signal
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize, get_temp_dir
 from typing import Any, TypeVar
@@ -75,7 +76,7 @@ class _Worker:
         context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else None)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(produce, number, count, theirs, self._pipe), daemon=True)
-        with theirs:
+        with theirs, _without_garbage_collection():
             self._process.start()
         # Also runs at exit, where multiprocessing would send a signal that the worker blocks, and then wait for it.
         cleanup.callback(Finalize(None, self._end, exitpriority=0))
@@ -105,7 +106,21 @@ class _Worker:
         return message
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _serve(produce: Produce[Any], number: int, count: int, pipe: Connection, parents_end: Connection) -> None:
+    # Collecting the parent's garbage here would free its CUDA objects, which aborts a forked process.
+    gc.freeze()
+    gc.enable()
     parents_end.close()
     torch.set_num_threads(1)
     with suppress(EOFError, ConnectionError):  # the parent is gone

@@ -3,11 +3,12 @@
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from accel_train.base.errors import UserError
@@ -17,10 +18,10 @@ from accel_train.config.best_metric import Direction, direction_by_name, key_of_
 from accel_train.config.schema import EvalConfig
 from accel_train.context import Run, RunState
 from accel_train.model.weight_loading import explain_left_out, load_weights
-from accel_train.runtime.fsdp import gathered, placed_like
+from accel_train.runtime.shards import gathered, placed_like
 from accel_train.storage import checkpoints as store
 from accel_train.storage import layout
-from accel_train.storage.weights import load_tensors, model_tensors, read_weights, save_weights
+from accel_train.storage.weights import load_tensors, model_tensors, read_weights, save_weights_in_turn
 from accel_train.task import defines
 
 log = logging.getLogger(__name__)
@@ -42,9 +43,8 @@ class BestModel:
             return
         if not (run.data.val or defines(run.task, "model_metrics")):
             raise UserError("--eval.best needs a validation set, and build_data gave none.")
-        # Without `metrics`, validation reports the loss terms. Beside `model_metrics`, only its result tells which.
-        if defines(run.task, "metrics") or not defines(run.task, "model_metrics"):
-            self._direction = self._choose_direction(is_loss_term=not defines(run.task, "metrics"))
+        if defines(run.task, "metrics"):  # else only the first validation tells whether it is a loss term
+            self._direction = self._choose_direction(is_loss_term=False)
 
     def _choose_direction(self, is_loss_term: bool) -> Direction:
         best, weights = self._config.best or "", self._run.config.loss_weights
@@ -60,13 +60,13 @@ class BestModel:
         log.info(f"The best model is the one with the {'lowest' if direction == 'min' else 'highest'} {best}.")
         return direction
 
-    def consider(self, metrics: Mapping[str, float], of_model: Mapping[str, float]) -> bool:
-        """Count this validation, and return whether it is the best so far. `of_model` came from `model_metrics`."""
+    def consider(self, metrics: Mapping[str, float], loss_terms: Collection[str]) -> bool:
+        """Count this validation, and return whether it is the best so far. `loss_terms` are keys of `metrics`."""
         run, state = self._run, self._run.state
         if not self._config.best:
             return False
         key = key_of_best(self._config.best, metrics)
-        self._direction = self._direction or self._choose_direction(key.replace("/raw/", "/") not in of_model)
+        self._direction = self._direction or self._choose_direction(key.replace("/raw/", "/") in loss_terms)
         value, sign = metrics[key], 1 if self._direction == "min" else -1
         gain = math.inf if state.best_value is None else sign * (state.best_value - value)
         if math.isfinite(value) and gain > self._config.min_improvement:
@@ -116,7 +116,7 @@ def restore_best_file(run: Run, model: nn.Module) -> None:
     is_filled_in = run.checkpoint and not run.config.export_trainable_only
     left_out = run.checkpoint.info.left_out if run.checkpoint and is_filled_in else {}
     whole = ((name, gathered(own[name].detach())) for name in (left_out if run.state.best_step is not None else ()))
-    constant = {name: tensor for name, tensor in whole if run.peers.is_main}
+    constant = {name: host_copy(tensor) for name, tensor in whole if run.peers.is_main}
     if not run.peers.on_main(lambda: _match_file_to_state(run, own, constant)):
         run.state.best_value, run.state.best_step = None, None
 
@@ -138,10 +138,10 @@ def _match_file_to_state(run: Run, own: Mapping[str, Any], constant: Mapping[str
         return False
     checkpoint = store.open_checkpoint(source)
     stored = checkpoint.evaluation_weights(with_ema=not best_is_raw(run.config.eval))
-    tensors = {
-        name: placed_like(value, None).to(own[name].dtype if name in own else None) for name, value in stored.items()
-    }
-    tensors |= {name: host_copy(tensor) for name, tensor in constant.items() if name not in tensors}
-    left_out = {name: checksum for name, checksum in checkpoint.info.left_out.items() if name not in tensors}
-    save_weights(tensors, path, dataclasses.replace(checkpoint.info, left_out=left_out))
+    stored |= {name: tensor for name, tensor in constant.items() if name not in stored}
+    # The EMA is kept in float32 at least, whatever the model's dtype.
+    forms = {name: torch.empty(v.shape, dtype=own.get(name, v).dtype, device="meta") for name, v in stored.items()}
+    left_out = {name: checksum for name, checksum in checkpoint.info.left_out.items() if name not in stored}
+    whole = ((name, placed_like(value, None)) for name, value in stored.items())
+    save_weights_in_turn(forms, whole, path, dataclasses.replace(checkpoint.info, left_out=left_out))
     return True

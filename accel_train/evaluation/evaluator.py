@@ -12,7 +12,7 @@ from accel_train.config.best_metric import key_of_best
 from accel_train.config.mailbox import Validation
 from accel_train.context import Run
 from accel_train.evaluation.best_model import BestModel, best_is_raw
-from accel_train.evaluation.inference import call_on, inference
+from accel_train.evaluation.inference import call_on, independently, inference
 from accel_train.evaluation.measuring import batches_of, marked_raw, measure, model_metrics
 from accel_train.model.ema import Ema
 from accel_train.model.evaluation_weights import evaluation_weights
@@ -30,7 +30,7 @@ class ModelEvaluator:
     def __init__(self, run: Run, model: nn.Module, ema: Ema, reporter: Reporter) -> None:
         self._run, self._model, self._ema, self._reporter = run, model, ema, reporter
         self._best = BestModel(run, model)
-        self._of_model: dict[str, float] = {}
+        self._loss_terms: set[str] = set()
         self._is_raw = run.config.eval.weights == "raw"
         self._check_name_of_best()
 
@@ -53,8 +53,8 @@ class ModelEvaluator:
 
         def score() -> dict[str, float]:
             metrics = self._measure(run.data.val, run.config.eval.samples)
-            self._of_model = {} if run.ending.signal else model_metrics(run, self._model)
-            return metrics | self._of_model
+            self._loss_terms = set() if defines(run.task, "metrics") else set(metrics)
+            return metrics | ({} if run.ending.signal else model_metrics(run, self._model))
 
         metrics = self._score(score, run.data.val)
         if not run.ending.signal:
@@ -68,12 +68,12 @@ class ModelEvaluator:
     def keep_if_best(self, metrics: Mapping[str, float]) -> bool:
         """Write best.safetensors if --eval.best has improved, and return whether it has.
 
-        If not, this counts against --eval.patience, and may make this step the last.
+        If not, this counts against --eval.patience. That may end the run, and then logs the open training metrics.
         """
         run = self._run
         if run.ending.signal:
             return False
-        is_best = self._best.consider(metrics, self._of_model)
+        is_best = self._best.consider(metrics, self._loss_terms)
         if is_best:
             with run.clock.paused(), self._weights(is_raw=best_is_raw(run.config.eval)):
                 export_weights(run, self._model, self._best.path)
@@ -101,7 +101,7 @@ class ModelEvaluator:
             return
         if self._can_visualize():
             with run.clock.paused(), self._weights(self._is_raw), inference(run, self._model):
-                for name, dataset in run.data.val.items() if run.peers.is_main else ():
+                for name, dataset in run.data.val.items():
                     visualize_set(run, self._model, name, dataset, self._reporter.log_media)
             if signal := int(run.peers.largest([float(run.signals.received)])[0]):
                 run.ending.stop(signal)
@@ -112,7 +112,7 @@ class ModelEvaluator:
         """Log what the task's `visualize` makes of the start of a training batch, which is on the device."""
         run = self._run
         if self._can_visualize():
-            with run.clock.paused(), inference(run, self._model), run.peers.alone(), run.accelerator.autocast():
+            with run.clock.paused(), inference(run, self._model), independently(run), run.accelerator.autocast():
                 if run.peers.is_main:
                     run.seed("draw")
                     few = first_samples(batch, run.config.media.samples, run.loader.size_of_last(run.state.step - 1))
@@ -154,16 +154,13 @@ class ModelEvaluator:
 
 
 def visualize_set(run: Run, model: nn.Module, name: str, dataset: Any, write: Callable[[str, Any, str], None]) -> None:
-    """On the main process."""
+    """Collective; only the main process does the work."""
     with (
         closing(batches_of(run, name, dataset, run.config.media.samples).of_process(0, 1)) as batches,
-        run.peers.alone(),
+        independently(run),
     ):
-        for batch in batches:
+        for batch in batches if run.peers.is_main else ():
             if run.signals.received:
                 return
-            write(
-                name,
-                call_on(run, name, batch, partial(run.task.visualize, model)),
-                f"/{batch.number}" if batch.number else "",
-            )
+            media = call_on(run, name, batch, partial(run.task.visualize, model))
+            write(name, media, f"/{batch.number}" if batch.number else "")

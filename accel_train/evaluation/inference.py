@@ -1,11 +1,10 @@
 """Call the task as evaluation does: in evaluation mode, without gradients, and without a trace on training."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from accel_train.base.batches import cloned, to_device
@@ -16,7 +15,8 @@ from accel_train.context import Run
 from accel_train.data.eval_loader import EvalBatch
 from accel_train.model.buffer_rollback import BufferRollback, rolled_back
 from accel_train.model.modes import evaluation_mode
-from accel_train.runtime.fsdp import whole_parameters
+from accel_train.model.replicas import broadcast
+from accel_train.runtime.on_demand import gathering_on_demand
 
 
 @contextmanager
@@ -24,12 +24,17 @@ def inference(run: Run, model: nn.Module) -> Iterator[None]:
     """Collective. Evaluation mode without gradients, with the buffers that would be exported; all undone after."""
     with rolled_back(run.task, model):
         for buffer in model.buffers() if run.peers.count > 1 else ():
-            if buffer.layout == torch.strided and 0 not in buffer.stride():
-                shared = buffer.contiguous()
-                dist.broadcast(shared.reshape(-1).view(torch.uint8), src=0)  # as bytes: gloo lacks some types
-                buffer.copy_(shared)
-        with torch.no_grad(), whole_parameters(run.built.sharded_root), evaluation_mode(model):
+            broadcast(buffer, run.accelerator.device)
+        with torch.no_grad(), evaluation_mode(model):
             yield
+
+
+@contextmanager
+def independently(run: Run) -> Iterator[None]:
+    """Collective at its ends. Within it, each process may call the task any number of times, or not at all."""
+    root = run.built.sharded_root
+    with nullcontext() if root is None else gathering_on_demand(root, run.peers), run.peers.alone():
+        yield
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from accel_train.config.arithmetic import micro_batch_size_of
 from accel_train.context import Run
 from accel_train.data.eval_loader import EvalBatch, EvalBatches
 from accel_train.data.fetching import warn_of_shortfall
-from accel_train.evaluation.inference import call_on, watching_buffers
+from accel_train.evaluation.inference import call_on, independently, watching_buffers
 from accel_train.evaluation.sample_values import as_numbers, join_batches, per_sample
 from accel_train.model.batch_losses import check_embeddings, form_of, require_joinable
 from accel_train.model.forward_pass import check_terms, loss_terms
@@ -76,7 +76,7 @@ def measure(
     peers = run.peers
 
     def evaluate(loaded: Iterable[EvalBatch], is_own: bool) -> list[Row]:
-        with peers.alone():
+        with independently(run):
             return list(_rows(run, model, batches, loaded, progress, also if is_own else None))
 
     rank, count, first = peers.rank, peers.count, []
@@ -188,7 +188,10 @@ def model_metrics(run: Run, model: nn.Module) -> dict[str, float]:
     if not defines(run.task, "model_metrics"):
         return {}
     seed_generators(derive_key(run.config.seed, "model metrics"), run.accelerator.device)
-    metrics = run.peers.on_main(lambda: as_numbers("model_metrics", run.task.model_metrics(model)))
+    # Sharded blocks arrive in bf16 under that precision, and so need autocast.
+    with independently(run), run.accelerator.autocast() if run.built.sharded_root else nullcontext():
+        given = run.task.model_metrics(model) if run.peers.is_main else {}
+    metrics = run.peers.on_main(lambda: as_numbers("model_metrics", given))
     return {f"val/{name}": value for name, value in metrics.items()}
 
 

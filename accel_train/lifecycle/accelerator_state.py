@@ -50,8 +50,10 @@ def refuse_what_cannot_be_saved(run: Run, prepared: Prepared) -> None:
             "A second prepared optimizer does not work with --precision fp16: Accelerate would unscale its gradients "
             "twice. Use bf16, or return both optimizers from the task's build_optimizer."
         )
-    if run.checkpoint and given_to(run.accelerator, "dataloaders"):
-        log.warning("A DataLoader that the loop has prepared starts from its beginning again: its place is not saved.")
+    if given_to(run.accelerator, "dataloaders"):
+        log.warning(
+            "A DataLoader that the loop has prepared starts from its beginning at each resume: its place is not saved."
+        )
 
 
 def save_accelerator_state(run: Run, prepared: Prepared, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from functools import partial
 
 from accel_train.base.atomic_files import sha256
@@ -87,6 +88,16 @@ def _build_data(task: Task, launched: Launch, is_new: bool) -> Splits:
     return data
 
 
+def warn_of_launchers_accumulation(run: Run) -> None:
+    asked, split = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "1"), run.loader.split
+    if asked not in ("1", "auto", str(split.accumulation)):
+        log.warning(
+            f"The launcher's gradient_accumulation_steps {asked} is not used: this run accumulates "
+            f"{split.accumulation}, since --batch-size is the whole batch of a step. For {asked}, add "
+            f"--micro-batches {int(asked) * split.processes}; else take it out of the launch config."
+        )
+
+
 def _warn_of_other_split(task: Task, config: Config) -> None:
     assert config.init_from
     source = weight_sources.read_info(config.init_from).config
@@ -105,6 +116,8 @@ def _split(task: Task, config: Config, data: Splits, processes: int, earlier: Id
     if data.batch_sampler is None:
         size, earlier_size = arithmetic.micro_batch_size_of(config), earlier["micro_batch_size"] if earlier else None
         return arithmetic.split_batch(config.batch_size, size, processes, earlier_size)
+    if config.micro_batch_size == "auto":
+        raise UserError("--micro-batch-size auto cannot size the batches of the task's batch sampler. Leave it out.")
     defaults = tasks_defaults(task, config)
     for name in ("batch_size", "micro_batch_size"):
         if getattr(config, name) != getattr(defaults, name) and not config._is_trial:

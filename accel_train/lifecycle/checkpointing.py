@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from accel_train.base.atomic_files import partial_path, replacing
+from accel_train.base.atomic_files import partial_path, replacing, sha256, write_text
 from accel_train.base.errors import UserError
 from accel_train.base.host_copy import host_copy
 from accel_train.base.name_globs import named_parameters
@@ -82,9 +82,7 @@ class Checkpoints:
         accelerator_state.refuse_what_cannot_be_saved(run, prepared)  # now, and not at the first save
         self._process_state()
         if checkpoint:
-            self._optimizer.load_state_dict(
-                checkpoint.sharded("optimizer") or load_pickle(checkpoint.path / store.OPTIMIZER)
-            )
+            self._optimizer.restore(checkpoint.sharded("optimizer") or load_pickle(checkpoint.path / store.OPTIMIZER))
             accelerator_state.load_accelerator_state(run, prepared, checkpoint)
             self._ema.load(checkpoint.weights("ema"))
             self._load_process_state(load_pickle(checkpoint.path / store.PROCESSES))
@@ -224,8 +222,8 @@ class Checkpoints:
     def _await_shards(self, folder: Path, count: int) -> None:
         """By looking at the disk: a collective in this thread could cross one of the loop's."""
         deadline = time.monotonic() + 60 * self._run.config.distributed.timeout_minutes
-        shards = [folder / store.shard_name(rank, count) for rank in range(count)]
-        while not all(shard.exists() and not partial_path(shard).exists() for shard in shards):
+        receipts = [store.receipt_of(folder / store.shard_name(rank, count)) for rank in range(count)]
+        while not all(receipt.exists() and not partial_path(receipt).exists() for receipt in receipts):
             if self._abandoned.wait(0.02) or time.monotonic() > deadline:
                 raise TimeoutError("another process did not write its shard")
 
@@ -257,3 +255,5 @@ class Checkpoints:
 def _write_shard(parts: dict[str, Any], path: Path) -> None:
     with replacing(path) as partial_file:
         write_pickle(parts, partial_file)
+    parts.clear()
+    write_text(store.receipt_of(path), sha256(path))

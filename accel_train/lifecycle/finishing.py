@@ -1,5 +1,6 @@
 """The end of a launch: after a stop, how to resume; after the last step, the exports and the results."""
 
+import copy
 import logging
 import os
 import shutil
@@ -7,6 +8,7 @@ import signal
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from accel_train.base.atomic_files import scratch_folder, unused_path
@@ -17,7 +19,7 @@ from accel_train.evaluation.inference import inference
 from accel_train.media import Media
 from accel_train.model.ema import Ema
 from accel_train.model.evaluation_weights import evaluation_weights
-from accel_train.model.exporting import export_weights
+from accel_train.model.exporting import export_weights, load_model
 from accel_train.reporting import results as results_files
 from accel_train.reporting.reporter import Reporter
 from accel_train.storage import layout
@@ -56,9 +58,18 @@ def export_model(run: Run, model: nn.Module, ema: Ema) -> None:
 
 def export_task_files(run: Run, model: nn.Module, evaluator: ModelEvaluator, reporter: Reporter) -> None:
     """Call the task's `export_files`, with the best weights if those are tracked. Collective."""
-    if defines(run.task, "export_files"):
+    if not defines(run.task, "export_files"):
+        return
+    if run.built.sharded_root is None:
         with evaluator.final_weights(), inference(run, model):
             run.peers.on_main(lambda: reporter.log_media("final", _export_files(run, model)))
+        return
+    # No device has room for it whole, so the task gets it on the host, from the file.
+    source = run.folder / (layout.MODEL if run.state.best_step is None else layout.BEST_MODEL)
+    with torch.no_grad():
+        run.peers.on_main(
+            lambda: reporter.log_media("final", _export_files(run, load_model(source, copy.copy(run.task))))
+        )
 
 
 def write_results(run: Run, reporter: Reporter) -> None:
@@ -96,7 +107,7 @@ def _write_results(run: Run, reporter: Reporter) -> None:
     state, step = run.state, run.state.logged_step
     # A metric that was last logged earlier, like a loss term that has ended, is in metrics.jsonl under its own step.
     results = {"step": step} | {
-        name: value for name, value in state.metrics.items() if state.metric_steps.get(name) == step
+        name: value for name, value in state.metrics.items() if state.metric_steps.get(name, step) == step
     }
     if state.best_step is not None:
         results["best_step"] = state.best_step

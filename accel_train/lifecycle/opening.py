@@ -13,14 +13,15 @@ from accel_train.config.schema import Config
 from accel_train.context import Run, RunState
 from accel_train.evaluation.best_model import adapt_to_launch
 from accel_train.lifecycle import compatibility
-from accel_train.lifecycle.assembling import assemble
+from accel_train.lifecycle.assembling import assemble, warn_of_launchers_accumulation
 from accel_train.lifecycle.launching import launch
 from accel_train.lifecycle.loop_source import LoopSource, loop_source
 from accel_train.lifecycle.resuming import begin, find_origin
+from accel_train.lifecycle.sizing import with_micro_batch_size_that_fits
 from accel_train.runtime.resource_errors import explained
 from accel_train.storage import layout
-from accel_train.storage.checkpoints import Checkpoint
-from accel_train.storage.run_folder import read_record
+from accel_train.storage.checkpoints import Checkpoint, checksums_of_shards
+from accel_train.storage.run_folder import read_record, update_record
 from accel_train.task import Task
 
 log = logging.getLogger(__name__)
@@ -45,13 +46,18 @@ def _opened(task: Task, config: Config, loop: LoopSource) -> Iterator[Run]:
         with launch(task, config) as launched, explained(launched.config) as faults:
             config, folder, peers = launched.config, launched.folder, launched.peers
             launched.lock_folder()
-            origin = peers.on_main(lambda: find_origin(config, folder, describe(task, config)))
+            own = checksums_of_shards(folder / layout.CHECKPOINTS, peers.rank, peers.count)
+            checksums = {path: checksum for part in peers.gather(own) for path, checksum in part.items()}
+            origin = peers.on_main(lambda: find_origin(config, folder, describe(task, config), checksums))
             if origin.identity:  # before the data is read, which may take long
                 differences = compatibility.changed_settings(
                     origin.identity["settings"], describe(task, config), config
                 )
                 compatibility.refuse_or_accept(differences, folder, config.accept_changes)
             draft = assemble(task, launched, origin.identity)
+            if config.micro_batch_size == "auto":
+                draft = with_micro_batch_size_that_fits(draft, origin)
+            warn_of_launchers_accumulation(draft)
             faults.micro_batch_size = None if draft.loader.lists else draft.loader.split.micro_batch_size
             identity = draft.identity | {"loop": loop.identity}
             found, run_id = peers.on_main(lambda: begin(config, folder, origin, identity))
@@ -60,6 +66,8 @@ def _opened(task: Task, config: Config, loop: LoopSource) -> Iterator[Run]:
             )
             if not run.is_finished:
                 _require_shared_folder(run)
+                if config.micro_batch_size == "auto":  # for a launch that is killed before its first checkpoint
+                    peers.on_main(lambda: update_record(folder, micro_batch_size=identity["micro_batch_size"]))
                 launched.turns.logs.write_to(run.top / layout.LOGS)
                 if found.checkpoint:
                     run = dataclasses.replace(

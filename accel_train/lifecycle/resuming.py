@@ -35,7 +35,9 @@ class Origin:
     """By --resume, and for the first time: after a kill, the same command must not go back again."""
 
 
-def find_origin(config: Config, folder: Path, settings: dict[str, Any]) -> Origin:
+def find_origin(
+    config: Config, folder: Path, settings: dict[str, Any], checksums: dict[Path, str] | None = None
+) -> Origin:
     if config.fresh:
         if config.init_from and config.init_from.resolve().is_relative_to(folder.resolve()):
             raise UserError(f"--fresh would move --init-from {config.init_from} away. Choose another --out.")
@@ -51,7 +53,7 @@ def find_origin(config: Config, folder: Path, settings: dict[str, Any]) -> Origi
         return Origin(checkpoint, checkpoint.manifest["identity"], is_named=True)
     if is_finished(folder):
         return Origin(None, record["identity"], is_finished=True)
-    newest = latest_checkpoint(config, folder)
+    newest = latest_checkpoint(config, folder, checksums)
     return Origin(newest, newest.manifest["identity"]) if newest else Origin()
 
 
@@ -66,9 +68,9 @@ def is_kin(record: RunRecord, checkpoint: Checkpoint) -> bool:
     return checkpoint.manifest["run_id"] in (record.get("run_id"), record.get("parent_id"))
 
 
-def latest_checkpoint(config: Config, folder: Path) -> Checkpoint | None:
+def latest_checkpoint(config: Config, folder: Path, checksums: dict[Path, str] | None = None) -> Checkpoint | None:
     prepare_remote(config, folder / layout.CHECKPOINTS)
-    checkpoint = store.newest_whole(folder / layout.CHECKPOINTS)
+    checkpoint = store.newest_whole(folder / layout.CHECKPOINTS, checksums)
     record = read_record(folder)
     if checkpoint is None and (record.get("has_had_checkpoint") or record.get("finished")):
         raise UserError(

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -13,13 +14,17 @@ from accel_train.config.task_lookup import is_same_task
 from accel_train.context import Run
 from accel_train.model.activation_checkpointing import recompute_activations
 from accel_train.model.left_out import LeftOut
+from accel_train.model.meta_device import Initialiser, allocate, meta_names
 from accel_train.model.modes import modes_by_name, start_training
 from accel_train.model.objective import Objective
+from accel_train.model.replicas import take_first_process_weights
 from accel_train.model.snapshots import restore_model
-from accel_train.model.weight_loading import call_build_model, init_from, tensors_by_name
+from accel_train.model.weight_loading import call_build_model, init_from, names_given, tensors_by_name
 from accel_train.optim.param_groups import sort_into_groups
 from accel_train.runtime import fsdp
+from accel_train.runtime.shards import is_sharded
 from accel_train.storage import weight_sources
+from accel_train.storage.run_folder import add_notice
 from accel_train.storage.weights import model_tensors
 
 log = logging.getLogger(__name__)
@@ -33,8 +38,14 @@ def build_model(run: Run) -> nn.Module:
     model_tensors(model)  # which refuses what could not be saved
     built.shapes = {name: list(tensor.shape) for name, tensor in tensors_by_name(model).items()}
     _freeze_and_set_modes(run, model)
-    if config.init_from and (checkpoint is None or checkpoint.info.left_out):
-        init_from(task, model, config.init_from, config.init_strict)
+    is_sharded_now = fsdp.wants_sharding(config, run.accelerator) or any(map(is_sharded, model.parameters()))
+    if is_sharded_now:
+        fsdp.refuse_what_cannot_be_sharded(config, run.accelerator, model)
+    source = config.init_from if checkpoint is None or checkpoint.info.left_out else None
+    if is_sharded_now and (checkpoint is None or checkpoint.info.left_out):
+        take_first_process_weights(run, model)
+    initialiser = Initialiser(model, _names_stored(run, model, source)) if meta_names(model) else None
+
     if config.distributed.sync_batch_norm and run.peers.count > 1:
         if device.type == "cpu":
             raise UserError("--distributed.sync-batch-norm needs GPUs: torch has none for CPU processes. Leave it out.")
@@ -44,28 +55,53 @@ def build_model(run: Run) -> nn.Module:
     recompute_activations(model, config.recompute)
     built.trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
     built.modes = modes_by_name(model)
+
+    # Sharded first, so that each process reads only its own part; unless stored weights decide the shapes.
+    has_grown = (checkpoint and checkpoint.info.resized) or (source and weight_sources.read_info(source).resized)
+    if is_sharded_now and not has_grown:
+        _shard(run, model)
+    if initialiser:
+        allocate(model, device)
+        initialiser.fill(model, config.seed)
+    if source:
+        init_from(task, model, source, config.init_strict)
     if checkpoint:
         restore_model(run, model, checkpoint)
-    trainable_now = [name for name, p in named_parameters(model).items() if p.requires_grad or built.trainable[name]]
-    built.ever_trainable = {
-        *trainable_now,
-        *(checkpoint.manifest["ever_trainable"] if checkpoint else ()),
-    } - built.frozen
-
-    if fsdp.wants_sharding(config, run.accelerator) or any(map(fsdp.is_sharded, model.parameters())):
-        fsdp.refuse_what_cannot_be_sharded(config, run.accelerator, model)
-        built.sharded_root = Objective(run, model)
-        fsdp.shard(built.sharded_root, config, run.accelerator)  # which moves each block to the device in turn
+    if is_sharded_now and has_grown:
+        _shard(run, model)
+    if built.sharded_root:
+        fsdp.run_root_idle(built.sharded_root)
     else:
         model.to(device)
+
+    trainable_now = [name for name, p in named_parameters(model).items() if p.requires_grad or built.trainable[name]]
+    thawed_earlier = checkpoint.manifest["ever_trainable"] if checkpoint else []
+    built.ever_trainable = {*trainable_now, *thawed_earlier} - built.frozen
     is_synchronised = run.peers.count > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
     built.needs_equal_passes = is_synchronised or built.sharded_root is not None
+    if source:
+        is_later_phase = run.state.first_step > 0
+        built.started_from = weight_sources.read_info(source).started_from if is_later_phase else str(source.resolve())
     built.left_out = LeftOut(run, model)
     seed_generators(derive_key(config.seed, "helpers"), device)
     helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
     object.__setattr__(task, "helper_models", helpers)
     run.seed("set-up")  # for what an edited loop builds next
     return model
+
+
+def _shard(run: Run, model: nn.Module) -> None:
+    run.built.sharded_root = Objective(run, model, is_sharded=True)
+    fsdp.shard(run.built.sharded_root, run.config, run.accelerator)  # which moves each block to the device in turn
+
+
+def _names_stored(run: Run, model: nn.Module, source: Path | None) -> set[str]:
+    """The tensors that the checkpoint or --init-from will fill."""
+    names = set(run.checkpoint.weights()) if run.checkpoint else set()
+    if source:
+        stored, info = weight_sources.read_any(source)
+        names |= names_given(model, stored) | info.resized.keys()
+    return names
 
 
 def _make_gradients_dense(model: nn.Module) -> None:
@@ -101,8 +137,13 @@ def _freeze_and_set_modes(run: Run, model: nn.Module) -> None:
     if not run.config.eval_only and len(frozen) == len(set(parameters.values())):
         cause = "--freeze names every parameter" if frozen else "The model has no parameters"
         raise UserError(f"{cause}, so there is nothing to train.")
-    if (resting := start_training(model)) and not run.config.eval_only:
-        log.info(f"These parts arrived in evaluation mode, and stay in it: {shortlist(resting)}.")
+    arrived, run.built.resting = modes_by_name(model), start_training(model)
+    if run.built.resting and not run.config.eval_only:
+        log.info(f"These parts arrived in evaluation mode, and stay in it: {shortlist(run.built.resting)}.")
+    switched = [name for name, is_training in modes_by_name(model).items() if is_training and not arrived[name]]
+    if switched and arrived[""] and run.checkpoint and run.checkpoint.manifest["format_version"] == 1:
+        text = f"{switched[0]} has trained in evaluation mode so far, and is in training mode from here on."
+        run.peers.on_main(lambda: add_notice(run.folder, run.state.logged_step, text))
     for name, module in model.named_modules():
         own = list(module.parameters(recurse=False))
         is_frozen = f"{plain_name(name)}.running_mean" in chosen or (own and frozen.issuperset(own))

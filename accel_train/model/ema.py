@@ -10,7 +10,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
-from accel_train.runtime.fsdp import local_part, placed_like
+from accel_train.runtime.shards import local_part, placed_like
 
 
 class Ema:

@@ -9,7 +9,7 @@ from accel_train.base.accelerate_private import given_to
 from accel_train.context import Run
 from accel_train.model.ema import Ema
 from accel_train.optim.saved_state import parameters_of
-from accel_train.runtime.fsdp import local_part
+from accel_train.runtime.shards import local_part
 
 
 @contextmanager

@@ -7,25 +7,31 @@ import torch
 from torch import nn
 
 from accel_train.base.errors import UserError
-from accel_train.base.host_copy import host_copy
 from accel_train.config.layers import build_task
 from accel_train.config.task_lookup import RECIPES, find_task, task_name
 from accel_train.context import Run
 from accel_train.model.left_out import without
+from accel_train.model.meta_device import fill_on_host
 from accel_train.model.modes import start_training
-from accel_train.model.weight_loading import call_build_model, explain_left_out, load_weights
-from accel_train.runtime import fsdp
+from accel_train.model.weight_loading import call_build_model, explain_left_out, load_weights, names_given
+from accel_train.runtime.shards import gathered
 from accel_train.storage import weight_sources
-from accel_train.storage.weights import model_tensors, save_weights
+from accel_train.storage.weights import model_tensors, save_weights_in_turn
 from accel_train.task import Task
 
 
 def export_weights(run: Run, model: nn.Module, path: Path) -> None:
-    """Collective: sharded tensors are gathered, one at a time."""
+    """Collective. Sharded tensors are gathered and written one at a time."""
     left_out = run.built.left_out.checksums() if run.config.export_trainable_only else {}
-    whole = ((name, fsdp.gathered(tensor.detach())) for name, tensor in without(model_tensors(model), left_out).items())
-    tensors = {name: host_copy(tensor) for name, tensor in whole if run.peers.is_main}
-    run.peers.on_main(lambda: save_weights(tensors, path, run.weights_info(model, left_out)))
+    tensors, info = without(model_tensors(model), left_out), run.weights_info(model, left_out)
+    whole = ((name, gathered(tensor.detach())) for name, tensor in tensors.items())
+    try:
+        if run.peers.is_main:
+            save_weights_in_turn(tensors, whole, path, info)
+    finally:
+        for _ in whole if run.built.sharded_root else ():  # also after a full disk: the others are gathering
+            pass
+    run.peers.wait()
 
 
 def load_model(source: str | Path, task: Task | type[Task] | None = None, device: str | torch.device = "cpu") -> Any:
@@ -42,6 +48,7 @@ def load_model(source: str | Path, task: Task | type[Task] | None = None, device
     if not isinstance(task, Task):
         task = build_task(task or find_task(str(recipe)), info.config.get("task", {}))
     model = call_build_model(task, info.data_info)
+    fill_on_host(model, names_given(model, stored) | info.resized.keys(), info.config.get("seed", 0))
     start_training(model)  # weights are stored as they are in training mode, before any adapter folds itself in
     if misfit := load_weights(task, model, stored, info, info.resized):
         fix = explain_left_out(misfit, info) or "Check the task's fields."

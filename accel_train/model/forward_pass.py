@@ -43,7 +43,7 @@ def check_terms(method: str, terms: Any, device: torch.device) -> dict[str, Tens
     checked = {}
     for name, value in terms.items():
         if isinstance(value, int | float):
-            value = torch.tensor(float(value), device=device)
+            value = torch.full((), float(value), device=device)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"has the shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is {type(value).__name__}"
             raise UserError(f"The loss term {name!r} {found}, but must be a scalar tensor. Take its .mean().")

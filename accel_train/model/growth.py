@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from accel_train.base.errors import UserError, shortlist
-from accel_train.base.name_globs import named_parameters
+from accel_train.base.hazards import warn_of
+from accel_train.base.name_globs import named_parameters, plain_name
 from accel_train.context import Run
 from accel_train.model.ema import Ema
 from accel_train.optim.combined import unwrapped
@@ -58,11 +59,24 @@ class ModelChanges:
         is_thawed = parameter.requires_grad and name not in built.ever_trainable
         if is_thawed:
             built.ever_trainable.add(name)
+            self._warn_if_resting(name)
         # DDP can pass over a parameter that is frozen for a while, unless it was told that all are used.
         is_switched = (
             parameter.requires_grad != was_trainable and not self._run.config.distributed.find_unused_parameters
         )
         return is_replaced or is_thawed or is_switched
+
+    def _warn_if_resting(self, name: str) -> None:
+        modules = {plain_name(path): module for path, module in self._model.named_modules()}
+        for part in self._run.built.resting:
+            is_still_resting = name.startswith(f"{part}.") and not modules[part].training
+            if is_still_resting and any(modules[part].children()) and self._run.trace.is_first(f"thawed {part}"):
+                warn_of(
+                    "modes",
+                    f"The part {part!r} trains from this step on, and is still in evaluation mode: without dropout, and with "
+                    "fixed batch-norm statistics.",
+                    "Call its train() where you thaw it. To keep single layers off, call their eval() after that.",
+                )
 
     def _renew(self, old: nn.Parameter) -> None:
         """After `p.data = larger`, autograd still expects the old shape of this object."""

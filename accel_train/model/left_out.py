@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from accel_train.base.errors import UserError, shortlist
 from accel_train.base.name_globs import select
 from accel_train.context import Run
-from accel_train.runtime.fsdp import local_part
+from accel_train.runtime.shards import local_part
+from accel_train.storage import weight_sources
 from accel_train.storage.weights import checksum_of, model_tensors
 
 ROW = 1021  # a prime, so that rows line up with no dimension of a tensor
@@ -30,6 +31,9 @@ class LeftOut:
             names += [name for name, is_trainable in run.built.trainable.items() if not is_trainable]
         if config.export_trainable_only:
             names += [name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)]
+        if config.export_trainable_only and run.state.first_step and config.init_from:  # earlier phases trained some
+            never_trained = weight_sources.read_info(config.init_from).left_out
+            names = [name for name in names if name in never_trained]
         if run.checkpoint:  # what it stores may have changed since the start
             names = [name for name in names if name in run.checkpoint.info.left_out]
         self._checksums = {name: checksum_of(tensors[name]) for name in names if name in tensors}

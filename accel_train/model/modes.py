@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from accel_train.base.name_globs import plain_name
-from accel_train.runtime.fsdp import local_part
+from accel_train.runtime.shards import local_part
 
 
 def start_training(model: nn.Module) -> list[str]:

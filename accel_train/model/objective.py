@@ -24,7 +24,7 @@ from accel_train.task import Progress, defines
 class Objective(SavedApart, nn.Module):
     """The one module that DDP, FSDP and autocast wrap, so that they see all that the task does with its model."""
 
-    def __init__(self, run: Run, model: nn.Module) -> None:
+    def __init__(self, run: Run, model: nn.Module, is_sharded: bool = False) -> None:
         super().__init__()
         self.model = model
         self.device, self.is_distributed = run.accelerator.device, run.peers.count > 1
@@ -33,8 +33,9 @@ class Objective(SavedApart, nn.Module):
         # Never trained. It gives DDP a gradient to wait for when every term of a micro-batch is empty.
         # One element per process, so that each holds one when it is sharded.
         self.anchor = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
-        # Or DDP warns, at length, that it found none. On a GPU that is better than the wait which this would add.
-        if run.config.distributed.find_unused_parameters and self.device.type == "cpu":
+        # Or DDP warns, at length and on every process, that it found none.
+        self.has_unused = run.config.distributed.find_unused_parameters and self.is_distributed and not is_sharded
+        if self.has_unused:
             self.unused = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
 
     def forward(self, batch: Any, progress: Progress, weighing: Weighing) -> tuple[Tensor, dict[str, Tensor]]:
@@ -50,6 +51,9 @@ class Objective(SavedApart, nn.Module):
                 "The task has only batch_losses, which this copy of the loop never calls. "
                 "Give it a call of embed_ahead, as in the package's loop."
             )
+        if self.has_unused and self.device.type != "cpu":
+            # A gradient from outside the loss: for a parameter that has none at all, DDP would wait for the device.
+            self.unused.backward(self.unused.detach())
         terms = check_terms("losses", self.losses(self.model, batch, progress), self.device) if self.losses else {}
         self._examine({name: value for name, value in terms.items() if weighing.scale(name)})
         loss = weighted_sum(terms, weighing.scale)

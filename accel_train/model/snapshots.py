@@ -14,7 +14,7 @@ from accel_train.base.host_copy import host_copy
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
 from accel_train.model.modes import modes_by_name, set_modes
-from accel_train.runtime.fsdp import is_sharded, local_part
+from accel_train.runtime.shards import is_sharded, local_part
 from accel_train.storage.checkpoints import SHARD_MARK, Checkpoint
 from accel_train.storage.plain_pickles import require_plain_state
 from accel_train.storage.weights import checksum_of, load_tensors, model_tensors

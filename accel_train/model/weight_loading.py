@@ -14,6 +14,7 @@ from torch import nn
 from accel_train.base.errors import UserError, shortlist
 from accel_train.base.name_globs import plain_name
 from accel_train.base.seeding import seed_generators
+from accel_train.model.meta_device import fill_on_host
 from accel_train.model.modes import start_training
 from accel_train.runtime.guest import Guest
 from accel_train.storage import weight_sources
@@ -69,13 +70,21 @@ def load_weights(
     return load_tensors(model, tensors, resizable)
 
 
+def names_given(model: nn.Module, stored: Mapping[str, Any]) -> set[str]:
+    """The model's names of the tensors that these weights would fill."""
+    own = tensors_by_name(model)
+    renamed = _renamed(dict(stored), model, own)
+    return {name for name, tensor in renamed.items() if name in own and tensor.shape == own[name].shape}
+
+
 def _model_at_start(task: Task, info: WeightsInfo, depth: int) -> nn.Module:
     """The model as the run that wrote these weights began with it."""
     with Guest():
         seed_generators(info.config.get("seed", 0))
         model = call_build_model(copy.copy(task), task.data_info)
+    fill_on_host(model, set(), info.config.get("seed", 0))
     start_training(model)
-    if source := info.config.get("init_from"):
+    for source in dict.fromkeys(filter(None, (info.started_from, info.config.get("init_from")))):
         with suppress(UserError):  # it has moved: what it gave then counts as missing
             stored, earlier = weight_sources.read_any(Path(source).expanduser())
             load_weights(task, model, stored, earlier, earlier.resized, depth)

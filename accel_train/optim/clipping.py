@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from accel_train.context import Run
 from accel_train.optim.combined import CombinedOptimizer, unwrapped
-from accel_train.runtime.fsdp import gathered
+from accel_train.runtime.shards import gathered
 
 
 def clip_gradients(run: Run, optimizer: Any) -> dict[str, Tensor]:

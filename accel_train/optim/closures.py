@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from accel_train.base.errors import UserError
+from accel_train.base.seeding import generators_kept
 from accel_train.context import Run
 
 
@@ -28,7 +29,7 @@ class Closure:
         def closure() -> Tensor:
             if not ready:
                 zero_grad()
-            with torch.enable_grad():
+            with torch.enable_grad(), generators_kept(run.accelerator.device):  # the optimizer may draw too
                 outcome = ready.pop() if ready else self._compute()
             # Collective: a line search must see the same loss on every process.
             return torch.tensor(sum(run.peers.gather(outcome.loss)) / run.peers.count, dtype=torch.float64)

@@ -9,7 +9,7 @@ import torch
 from accel_train.base.hazards import warn_of
 from accel_train.context import Run
 from accel_train.optim.saved_state import parameters_of
-from accel_train.runtime.fsdp import local_part
+from accel_train.runtime.shards import local_part
 from accel_train.task import defines
 
 LOW_PRECISION = (torch.bfloat16, torch.float16)

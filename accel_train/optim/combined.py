@@ -118,10 +118,12 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return [group for member in self.members for group in member.param_groups]
+        """The groups of all members."""
+        return _FixedGroups(group for member in self.members for group in member.param_groups)
 
     @property
     def parameters(self) -> list[nn.Parameter]:
+        """The parameters of all members."""
         return [parameter for member in self.members for parameter in saved_state.parameters_of(member)]
 
     @property
@@ -132,6 +134,7 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Any, Any]:
+        """The members' own state, by parameter."""
         return JointState(self.members)
 
     @state.setter
@@ -141,12 +144,11 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         self.state.update(entries)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        raise UserError(
-            "add_param_group would leave the new group out of schedules and checkpoints. Make those parameters part "
-            "of the model, or prepare a second optimizer for them."
-        )
+        """Refused, with the reason."""
+        self.param_groups.append(param_group)
 
     def are_gradients_checked(self) -> bool:
+        """Whether this step's gradients are known to be finite."""
         return self._run.trace.finite_step == self._run.state.step
 
     def __repr__(self) -> str:
@@ -158,10 +160,12 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         return bool(self._with_modes)
 
     def train(self) -> None:
+        """Put the members that have modes into training mode."""
         for member in self._with_modes:
             member.train()
 
     def eval(self) -> None:
+        """Put the members that have modes into evaluation mode."""
         for member in self._with_modes:
             member.eval()
 
@@ -173,9 +177,10 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
             return
         packed = self.state_dict()
         self._build()
-        self.load_state_dict(packed)
+        self.restore(packed)
 
     def step(self, closure: Callable[[], Any] | Closure | None = None) -> Any:
+        """Step each member. A `Closure` reaches only those that need one, and any other callable all."""
         self.options.note_use()
         if self._is_tasks_own:
             self._run.seed("optimizer", self._run.state.step)  # one that adds noise must add the same on every process
@@ -212,6 +217,7 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         return member.step(cast(Any, closure))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clear the gradients of all the model's parameters."""
         for parameter in self._names:
             if set_to_none:  # the default, since a parameter without a gradient must not move
                 parameter.grad = None
@@ -219,13 +225,40 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
                 parameter.grad.detach_().zero_()
 
     def state_dict(self) -> dict[str, Any]:
+        """Return the state in torch's layout, with the parameters' names."""
         names = {parameter: name for name, parameter in named_parameters(self._model).items()}
         return saved_state.pack(self.members, names, self.options.changes())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        saved_state.unpack(self.members, self._names, state_dict)
+        """Replace the state and the groups' options, as torch's optimizers do."""
         if len(state_dict["param_groups"]) != len(self.param_groups):
+            raise ValueError("loaded state dict has a different number of parameter groups")
+        self.state.clear()
+        saved_state.unpack(self.members, self._names, state_dict)
+        for group, stored in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update({key: value for key, value in stored.items() if key not in saved_state.NOT_OPTIONS})
+
+    def restore(self, packed: dict[str, Any]) -> None:
+        """Take what fits of a checkpoint's state, and of the options only those that training has changed."""
+        saved_state.unpack(self.members, self._names, packed)
+        if "changes" not in packed:
+            if len(packed["param_groups"]) == len(self.param_groups):
+                saved_state.restore_groups_of_format_1(self.members, packed["param_groups"])
+            self.options.accept_current()
             return
-        if "changes" not in state_dict:
-            saved_state.restore_groups_of_format_1(self.members, state_dict["param_groups"])
-        self.options.restore(state_dict.get("changes", [{}] * len(self.param_groups)))
+        pairs = zip(packed["param_groups"], packed["changes"], strict=True)
+        by_name = {name: changes for group, changes in pairs for name in group["param_names"]}
+        names = [[self._names[parameter] for parameter in group["params"]] for group in self.param_groups]
+        self.options.restore([next((by_name[name] for name in own if name in by_name), {}) for own in names])
+
+
+class _FixedGroups(list[dict[str, Any]]):
+    """The groups may change, but not the list of them, which is made anew on each look."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise UserError(
+            "A new parameter group would be left out of schedules and checkpoints. Make those parameters part of the "
+            "model, or prepare a second optimizer for them."
+        )
+
+    append = extend = insert = pop = remove = clear = __setitem__ = __delitem__ = __iadd__ = _refuse

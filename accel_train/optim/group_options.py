@@ -47,6 +47,8 @@ class GroupOptions:
     def __init__(self, run: Run, optimizer: torch.optim.Optimizer, names: list[str]) -> None:
         self._run, self._optimizer = run, optimizer
         self._built = [_options_of(group) for group in optimizer.param_groups]
+        self.with_scheduler: set[int] = set()
+        """The numbers of the groups that a scheduler of the task's drives."""
         self._followed = list(self._follow(names))
         self._is_use_noted = False
 
@@ -108,7 +110,14 @@ class GroupOptions:
         """The values that this step used, under their names in the log."""
         self.note_use()  # a step that was skipped has not
         self._is_use_noted = False
+        for entry in self._followed:
+            if entry.group in self.with_scheduler and entry.option == "lr" and entry.used != entry.written:
+                # A scheduler computes the next rate from the standing one, so an edit for this step must go.
+                _write(self._optimizer.param_groups[entry.group], entry.option, entry.written)
         return {entry.logged_as: entry.used for entry in self._followed}
+
+    def standing(self) -> dict[str, float]:
+        return {e.logged_as: _read(self._optimizer.param_groups[e.group], e.option) for e in self._followed}
 
     def changes(self) -> list[Changes]:
         """For each group. What follows from the config is left out, so that an accepted change of it takes effect."""

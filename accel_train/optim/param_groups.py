@@ -11,7 +11,7 @@ from accel_train.base.errors import UserError, no_match
 from accel_train.base.name_globs import named_parameters, select_parameters
 from accel_train.config.schema import OptimConfig
 from accel_train.optim.muon import Muon
-from accel_train.runtime.fsdp import is_sharded
+from accel_train.runtime.shards import is_sharded
 
 OPTIMIZERS: dict[str, Any] = {
     name.lower(): value

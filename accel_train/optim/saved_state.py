@@ -8,8 +8,9 @@ from torch import Tensor
 
 from accel_train.optim.group_options import Changes
 from accel_train.optim.param_groups import OPTIMIZERS
-from accel_train.runtime.fsdp import placed_like
+from accel_train.runtime.shards import placed_like
 
+NOT_OPTIONS = ("params", "param_names", "optimizer")
 PLAIN_OPTIONS = bool | int | float | str | tuple | list | Tensor | None
 
 
@@ -80,4 +81,4 @@ def restore_groups_of_format_1(members: Sequence[torch.optim.Optimizer], stored:
     owners = [(member, group) for member in members for group in member.param_groups]
     for (member, group), values in zip(owners, stored, strict=True):
         if type(member) not in OPTIMIZERS.values():
-            group.update({k: v for k, v in values.items() if k not in ("params", "param_names", "optimizer", "lr")})
+            group.update({k: v for k, v in values.items() if k not in (*NOT_OPTIONS, "lr")})

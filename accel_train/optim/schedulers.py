@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from accel_train.base.errors import UserError
 from accel_train.config.best_metric import key_of_best
+from accel_train.config.conversion import to_plain
 from accel_train.context import Run
 from accel_train.optim.combined import unwrapped
 from accel_train.task import Progress, defines
@@ -35,6 +36,8 @@ class Schedules:
         is_defined = defines(run.task, "build_scheduler")
         self._schedulers = [self._ask_task(member) if is_defined else None for member in self._members]
         owners = [scheduler for member, scheduler in self._pairs() for _ in member.param_groups]
+        self._optimizer.options.with_scheduler = {number for number, owner in enumerate(owners) if owner is not None}
+        self._forms = [repr(to_plain(scheduler and scheduler.state_dict())) for scheduler in self._schedulers]
         if any(owners[number] is not None for number in self._optimizer.options.scheduled_rates()):
             raise UserError(
                 "The task's build_scheduler sets the learning rate, and so would --optim.schedule or --optim.warmup. "
@@ -96,14 +99,23 @@ class Schedules:
 
     def _follow_optimizer(self) -> None:
         """The model has changed, and the optimizers were built anew."""
-        states, rates, self._members = self.state_dict()["schedulers"], self._rates, self._optimizer.members
+        states, rates, forms = self.state_dict()["schedulers"], self._rates, self._forms
+        self._members = self._optimizer.members
         values = self._values()
+        has_same_groups = [len(m.param_groups) for m in self._members] == list(map(len, rates))
+        if not has_same_groups:  # a saved state does not fit, so `apply` steps the new schedulers from the start
+            self._steps = 0
+            for group in (group for group in self._optimizer.param_groups if "initial_lr" in group):
+                group["lr"] = group.pop("initial_lr")
         self._build()
-        self._rates = rates
-        for (member, scheduler), state, own in zip(self._pairs(), states, values, strict=False):
-            if scheduler is not None and state is not None:
+        for number, ((member, scheduler), state) in enumerate(zip(self._pairs(), states, strict=False)):
+            if scheduler is not None and state is not None and has_same_groups:
                 scheduler.load_state_dict(state)
-                _set_values(member, own)
+                _set_values(member, values[number])
+            elif isinstance(scheduler, ReduceLROnPlateau) and state is not None:
+                _continue_plateau(scheduler, state)
+        if has_same_groups:
+            self._rates, self._forms = rates, forms
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of the task's schedulers, and what they were built for."""
@@ -111,21 +123,30 @@ class Schedules:
         return {"steps": self._steps, "built_for": self._built_for(), "schedulers": states}
 
     def _built_for(self) -> list[Any]:
-        return [self._run.total_steps, self._rates, [type(scheduler).__name__ for scheduler in self._schedulers]]
+        classes = [type(scheduler).__name__ for scheduler in self._schedulers]
+        return [self._run.total_steps, self._rates, classes, self._forms]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """For a longer run or another rate the saved state would be stale, so `apply` steps from the start instead."""
+        """For a longer run or other arguments the saved state would be stale, so `apply` steps from the start."""
         is_same = state["built_for"] == self._built_for()
         has_same_classes = state["built_for"][2] == self._built_for()[2]
         self._steps = state["steps"] if is_same else 0
         for number, (member, scheduler) in enumerate(self._pairs()):
             if scheduler is None:
                 continue
-            if is_same or (has_same_classes and isinstance(scheduler, ReduceLROnPlateau)):
+            if is_same:
                 scheduler.load_state_dict(state["schedulers"][number])
+            elif has_same_classes and isinstance(scheduler, ReduceLROnPlateau):
+                _continue_plateau(scheduler, state["schedulers"][number])
             else:
                 _set_values(member, self._first_values[number])
         self._optimizer.options.accept_current()
+
+
+def _continue_plateau(scheduler: ReduceLROnPlateau, state: Mapping[str, Any]) -> None:
+    """Take what it has seen, and keep its arguments."""
+    for name in ("best", "num_bad_epochs", "cooldown_counter", "last_epoch"):
+        setattr(scheduler, name, state[name])
 
 
 def _set_values(optimizer: Any, values: list[dict[str, Any]]) -> None:

@@ -1,14 +1,10 @@
 """The loop's one door to all reporting."""
 
 import logging
-import resource
-import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from accel_train.base.atomic_files import write_text
@@ -25,6 +21,7 @@ from accel_train.reporting.term_names import TermNames
 from accel_train.reporting.trackers import Trackers, plain_hyperparameters
 from accel_train.reporting.unserved_methods import warn_of_unserved_methods
 from accel_train.reporting.window import Window, name_terms
+from accel_train.runtime.memory import peak_memory
 from accel_train.storage import layout
 from accel_train.storage.run_folder import read_record, update_record
 from accel_train.training.step_result import Outcome
@@ -113,7 +110,7 @@ class Reporter:
         run, everyone = self._run, Window()
         if run.is_trained:
             self.terms.conclude()
-        speed = (self._samples, run.clock.take_wait_for_data(), _peak_memory_gb(run.accelerator.device))
+        speed = (self._samples, run.clock.take_wait_for_data(), peak_memory(run.accelerator.device) / 1e9)
         parts = run.peers.gather((self.window.sums, speed))
         self.window.sums, self._samples = {}, 0
         for sums, _ in parts:
@@ -154,6 +151,8 @@ class Reporter:
         """Log these metrics at this step, and print them. Those of the last step become the run's results."""
         if numbers := self._add_own(metrics, None):
             log.info(f"step {self._run.state.logged_step}  {format_metrics(numbers)}")
+
+    log_evaluation = log  # the name that copies of the first loop know
 
     def log_gradients(self, metrics: Mapping[str, float]) -> None:
         """Log what `GradientAnalysis` has measured, under the step that is being taken."""
@@ -205,11 +204,3 @@ class Reporter:
         scores = {name: value for name, value in results.items() if name.startswith(("val/", "test/"))}
         for summary in hparams(plain_hyperparameters(self._run.identity["settings"]), scores):
             self.history.add_summary(self._run.state.logged_step, summary)
-
-
-def _peak_memory_gb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 1e9
-    if sys.platform == "linux":  # where getrusage would give the parent's peak if that was higher
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9

@@ -18,6 +18,7 @@ from accel_train.base.errors import UserError
 from accel_train.base.torch_private import cache_autograd_graphs, caches_autograd_graphs
 from accel_train.config.schema import Config
 from accel_train.runtime.guest import Guest
+from accel_train.runtime.network import interface_to_peers
 
 PREFERRED, STRICT = 1, 2
 """torch's levels of determinism: it warns of, or refuses, an operation that has no deterministic form."""
@@ -29,6 +30,11 @@ def make_accelerator(config: Config, guest: Guest) -> Accelerator:
             raise UserError(f"The launch config turns on {engine}, which is not supported. Use DDP or FSDP2.")
     if config.cuda.allocator:
         _set_variable(guest, "PYTORCH_CUDA_ALLOC_CONF", config.cuda.allocator)
+    # Under an FSDP launch config, transformers would leave the weights empty on all but the first process.
+    if parse_flag_from_env("FSDP_CPU_RAM_EFFICIENT_LOADING"):
+        _set_variable(guest, "FSDP_CPU_RAM_EFFICIENT_LOADING", "false")
+    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := interface_to_peers()):
+        _set_variable(guest, "GLOO_SOCKET_IFNAME", interface)
     # Without cpu=True, several processes on a machine without GPUs would each train alone.
     on_cpu = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
     options = config.distributed
@@ -63,6 +69,9 @@ def make_accelerator(config: Config, guest: Guest) -> Accelerator:
     if accelerator.mixed_precision == "fp16" and accelerator.device.type == "cpu":
         # Accelerate ignores fp16 on a CPU, though torch can do it.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+    if accelerator.device.index not in (None, accelerator.local_process_index):
+        # With one GPU per task, each sees its own as the first, and Accelerate would give DDP the local rank.
+        _set_variable(guest, "ACCELERATE_BYPASS_DEVICE_MAP", "true")
     guest.use_device(accelerator.device)
     return accelerator
 

@@ -1,6 +1,7 @@
 """How the processes of a run talk on the host."""
 
 import gc
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,10 @@ from accel_train.base.errors import UserError
 from accel_train.config.schema import Config
 
 Result = TypeVar("Result")
+PEER_GONE = re.compile(
+    "Connection (closed|reset) by (remote )?peer|Broken pipe|"
+    "remote process exited|ncclRemoteError|Connection was likely closed"
+)
 
 
 @cache
@@ -26,6 +31,14 @@ def _host_group(timeout_minutes: float) -> Any:
 @cache
 def _group_of_one() -> Any:
     return dist.new_subgroups(group_size=1)[0]
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether this is how gloo, NCCL or the store says that another process has gone."""
+    is_torchs = isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and re.search("gloo|NCCL", str(error))
+    )
+    return bool(is_torchs and PEER_GONE.search(str(error)))
 
 
 def leave_process_groups() -> None:
@@ -46,7 +59,8 @@ class Peers:
         self.rank, self.count = state.process_index, state.num_processes
         self.is_main = self.rank == 0
         self._is_local_main = state.is_local_main_process
-        self._group = _host_group(config.distributed.timeout_minutes) if self.count > 1 else None
+        self._group: Any = _host_group(config.distributed.timeout_minutes) if self.count > 1 else None
+        self._everyone = dist.group.WORLD if self.count > 1 else None
         self._own_group = _group_of_one() if self.count > 1 else None
 
     @contextmanager
@@ -64,6 +78,22 @@ class Peers:
             yield
         finally:
             dist.group.WORLD = everyone
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Within it, the default group is all processes again, also inside `alone`."""
+        standing, dist.group.WORLD = dist.group.WORLD, self._everyone
+        try:
+            yield
+        finally:
+            dist.group.WORLD = standing
+
+    def gather_number(self, number: int) -> list[int]:
+        """As `gather`, in a fraction of its time."""
+        numbers = torch.zeros(self.count, dtype=torch.int64, device="cpu")
+        numbers[self.rank] = number
+        self._group.allreduce([numbers]).wait()
+        return numbers.tolist()
 
     def gather(self, value: Result) -> list[Result]:
         if self.count == 1:

@@ -1,9 +1,8 @@
 """FSDP2 through torch's `fully_shard`, which runs on CPU processes too: what is tested there is what runs."""
 
+import logging
 import os
-import sys
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,43 +11,12 @@ from accelerate.utils import parse_flag_from_env
 from torch import Tensor, nn
 
 from accel_train.base.errors import UserError, no_match
-from accel_train.base.torch_private import fsdp_kept_whole, start_fsdp_at
 from accel_train.config.schema import Config
+from accel_train.runtime.shards import is_sharded
 
-
-def is_sharded(value: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # not imported here: that would slow every start
-    return module is not None and isinstance(value, module.DTensor)
-
-
-def local_part(tensor: Any) -> Tensor:
-    return tensor.to_local() if is_sharded(tensor) else tensor
-
-
-def gathered(tensor: Any) -> Tensor:
-    """Collective for a sharded tensor."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
-
-
-@dataclass(frozen=True)
-class Shards:
-    """A stored tensor in parts along its first dimension. They are joined one tensor at a time, to bound memory."""
-
-    parts: list[Tensor]
-
-    @property
-    def shape(self) -> torch.Size:
-        return torch.Size([sum(len(part) for part in self.parts), *self.parts[0].shape[1:]])
-
-
-def placed_like(value: Any, like: Any) -> Any:
-    """A stored value, whole or in `Shards`, split as the parameter `like` is."""
-    value = torch.cat(value.parts) if isinstance(value, Shards) else value
-    if not is_sharded(like) or not isinstance(value, Tensor) or is_sharded(value) or value.shape != like.shape:
-        return value
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(value.to(like.device), like.device_mesh, like.placements, src_data_rank=None)
+log = logging.getLogger(__name__)
+LARGE_BYTES = 4 * 2**20
+MOST_BYTES_AT_ONCE = 256 * 2**20
 
 
 def wants_sharding(config: Config, accelerator: Accelerator) -> bool:
@@ -84,14 +52,53 @@ def refuse_what_cannot_be_sharded(config: Config, accelerator: Accelerator, mode
 def shard(root: nn.Module, config: Config, accelerator: Accelerator) -> None:
     """Each block is gathered while it runs. What is in no block is gathered for the whole forward pass."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     own: Any = next((p for p in root.parameters() if is_sharded(p)), None)
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,)) if own is None else own.device_mesh
+    # Autocast alone would keep a whole bf16 copy of each block for the backward pass. Inputs stay as they are.
+    in_bf16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in _blocks(root, config) if own is None else []:
-        fully_shard(block, mesh=mesh)
+        dtypes = {p.dtype for p in block.parameters()}
+        is_cast = accelerator.mixed_precision == "bf16" and dtypes <= {torch.float32, torch.bfloat16}
+        norms = [module for module in block.modules() if is_cast and _needs_float32(module, accelerator.device)]
+        for norm in norms:
+            fully_shard(norm, mesh=mesh)
+        if block not in norms:
+            fully_shard(block, mesh=mesh, mp_policy=in_bf16 if is_cast else MixedPrecisionPolicy())
+    at_once, total = (
+        sum(p.nbytes for p in root.parameters() if not is_sharded(p)),
+        sum(p.nbytes for p in root.parameters()),
+    )
+    if at_once > max(MOST_BYTES_AT_ONCE, total / 2):
+        log.warning(
+            f"{at_once / total:.0%} of the parameters are in no block, so each device holds them whole while the "
+            "model runs. Name the classes to gather one at a time with --distributed.shard-modules."
+        )
     fully_shard(root, mesh=mesh)
-    start_fsdp_at(root)
+
+
+def _needs_float32(module: nn.Module, device: torch.device) -> bool:
+    """torch's norm layers refuse bf16 weights beside float32 inputs or statistics, unless autocast widens them."""
+    is_widened = device.type == "cuda"
+    is_norm = hasattr(module, "track_running_stats") or (
+        isinstance(module, nn.LayerNorm | nn.GroupNorm) and not is_widened
+    )
+    return is_norm and any(not is_sharded(parameter) for parameter in module.parameters(recurse=False))
+
+
+def run_root_idle(root: Any) -> None:
+    """Collective. A forward pass that does nothing, after which FSDP's idea of the order of modules is the same on all.
+
+    The first one makes this module FSDP's root, or a block that evaluation calls would take itself for that.
+    """
+    forward, root.forward = root.forward, lambda: None
+    try:
+        with torch.no_grad():
+            root()
+    finally:
+        root.forward = forward
+    root.reshard()
 
 
 def _blocks(root: nn.Module, config: Config) -> list[nn.Module]:
@@ -106,15 +113,39 @@ def _blocks(root: nn.Module, config: Config) -> list[nn.Module]:
     else:
         members = [member for module in root.modules() if isinstance(module, nn.ModuleList) for member in module]
         blocks = [member for member in members if not isinstance(member, nn.ModuleList | nn.ModuleDict)]
-    uses = [id(p) for _, p in root.named_parameters(remove_duplicate=False)]
+        if any(parameter.is_meta for parameter in root.parameters()):  # so it is too large to be gathered whole
+            chosen = {*blocks, *_large_members_of_sequences(root, blocks)}
+            blocks = [module for module in root.modules() if module in chosen]
+    uses = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
 
     def is_untied(block: nn.Module) -> bool:
-        inside = [id(p) for _, p in block.named_parameters(remove_duplicate=False)]
-        return bool(inside) and all(uses.count(parameter) == inside.count(parameter) for parameter in inside)
+        inside = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
+        return bool(inside) and all(uses[parameter] == count for parameter, count in inside.items())
 
-    return [block for block in reversed(blocks) if is_untied(block)]  # inner blocks first
+    return [block for block in reversed(dict.fromkeys(blocks)) if is_untied(block)]  # inner blocks first
 
 
-def whole_parameters(root: nn.Module | None) -> AbstractContextManager[None]:
-    """Collective. Within it, processes may run the model any number of times, each on its own."""
-    return nullcontext() if root is None else fsdp_kept_whole(root)
+def _large_members_of_sequences(root: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """The large members of each `Sequential` that lies in no block."""
+    taken = {inner for block in blocks for inner in block.modules()}
+    members = [member for module in root.modules() if isinstance(module, nn.Sequential) for member in module]
+    return [m for m in members if m not in taken and sum(p.nbytes for p in m.parameters()) >= LARGE_BYTES]
+
+
+def stop_communication(root: nn.Module) -> None:
+    """From here on each process gathers copies of its own shard: the memory is that of a real pass, the values not."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.set_custom_all_gather(_WithoutPeers())  # type: ignore[arg-type]
+            module.set_custom_reduce_scatter(_WithoutPeers())  # type: ignore[arg-type]
+
+
+class _WithoutPeers:
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, *_: Any, **__: Any) -> None:
+        length = min(len(output_tensor), len(input_tensor))
+        output_tensor.view(-1, length).copy_(input_tensor[:length].clone())

@@ -16,6 +16,11 @@ def share_of_cores() -> int:
         return torch.get_num_threads()
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    if "SLURM_LOCALID" in os.environ and not launcher.is_launched():  # srun has shared them out already
+        if "SLURM_CPUS_PER_TASK" in os.environ:
+            return min(cores, int(os.environ["SLURM_CPUS_PER_TASK"]))
+        if "," in os.environ.get("SLURM_CPU_BIND_LIST", ""):
+            return cores
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from accel_train.base.atomic_files import check_format, partial_path, sha256, sync, unused_path
 from accel_train.base.errors import UserError
 from accel_train.config.schema import CheckpointConfig
-from accel_train.runtime.fsdp import Shards
+from accel_train.runtime.shards import Shards
 from accel_train.storage import layout
 from accel_train.storage.plain_pickles import load_pickle
 from accel_train.storage.records import Manifest, manifest_from_format_1
@@ -79,15 +79,25 @@ def _merge(trees: list[Any]) -> Any:
     return {key: _merge([tree[key] for tree in trees]) for key in trees[0]}
 
 
+def receipt_of(shard: Path) -> Path:
+    """Where a process leaves its shard's checksum once that is whole, so that no other needs to read it."""
+    return shard.with_name(f"{shard.name}.sha256")
+
+
 def commit(path: Path, manifest: Manifest) -> None:
     """Turn the files in the partial folder of `path` into a checkpoint."""
-    partial = partial_path(path)
+    partial, known = partial_path(path), {}
+    for name in (shard_name(rank, manifest["shards"]) for rank in range(manifest["shards"])):
+        known[name] = receipt_of(partial / name).read_text()
+        receipt_of(partial / name).unlink()
     files = sorted([*(file.relative_to(partial).as_posix() for file in partial.rglob("*") if file.is_file()), MANIFEST])
     if odd := [name for name in files if not re.fullmatch(FILE_NAME, name, re.ASCII)]:
         raise ValueError(f"a hook of save_state wrote {odd[0]!r}; name files with letters, digits, . - and _ only")
     stored = {**manifest, "format_version": CHECKPOINT_FORMAT, "files": files}
     (partial / MANIFEST).write_text(json.dumps(stored, indent=2))
-    (partial / CHECKSUMS).write_text("".join(f"{sha256(partial / name)}  {name}\n" for name in files))
+    (partial / CHECKSUMS).write_text(
+        "".join(f"{known.get(name) or sha256(partial / name)}  {name}\n" for name in files)
+    )
     for file in (*partial.rglob("*"), partial):
         sync(file)
     partial.rename(path)
@@ -101,14 +111,21 @@ def parse_checksums(text: bytes) -> dict[str, str]:
     return {line[2].decode(): line[1].decode() for line in lines if line} if all(lines) else {}
 
 
-def find_damage(path: Path) -> str | None:
+def checksums_of_shards(folder: Path, rank: int, processes: int) -> dict[Path, str]:
+    """Of this process's share of the newest checkpoint's shards: its own, if the number of processes is the same."""
+    shards = [shard for newest in list_checkpoints(folder)[-1:] for shard in sorted(newest.glob("shard-*.pt"))]
+    return {shard: sha256(shard) for shard in shards[rank::processes]}
+
+
+def find_damage(path: Path, known: Mapping[Path, str] | None = None) -> str | None:
+    """`known` holds checksums that other processes have just taken."""
     if not (path / CHECKSUMS).is_file():
         return f"{CHECKSUMS} is missing"
     checksums = parse_checksums((path / CHECKSUMS).read_bytes())
     for name, checksum in checksums.items():
         if not (path / name).is_file():
             return f"{name} is missing"
-        if sha256(path / name) != checksum:
+        if (known or {}).get(path / name) != checksum and sha256(path / name) != checksum:
             return f"{name} is cut short or altered"
     if MANIFEST not in checksums or read_manifest(path)["files"] != sorted(checksums):
         return f"{CHECKSUMS} is cut short or altered"
@@ -137,11 +154,11 @@ def set_damaged_aside(path: Path, damage: str) -> None:
     log.warning(f"The checkpoint {path} is damaged: {damage}. It is set aside as {kept.name}.")
 
 
-def newest_whole(folder: Path) -> Checkpoint | None:
+def newest_whole(folder: Path, known: Mapping[Path, str] | None = None) -> Checkpoint | None:
     """Newer, damaged ones are set aside. If all are damaged they stay, so that each launch meets the same error."""
     damaged: dict[Path, str] = {}
     for path in reversed(list_checkpoints(folder)):
-        if damage := find_damage(path):
+        if damage := find_damage(path, known):
             damaged[path] = damage
             continue
         for other, cause in damaged.items():

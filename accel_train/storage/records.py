@@ -50,6 +50,8 @@ class RunRecord(TypedDict, total=False):
     launches: list[dict[str, Any]]
     notices: list[Notice]
     has_had_checkpoint: bool
+    micro_batch_size: int
+    """What --micro-batch-size auto has found."""
     exports: list[str]
     """The names that the task's `export_files` has written."""
     is_evaluation: bool

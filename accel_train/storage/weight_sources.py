@@ -3,6 +3,7 @@
 import json
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -103,7 +104,7 @@ def _is_safetensors(path: Path) -> bool:
 def _read_pickle(path: Path) -> dict[str, Tensor]:
     try:
         with harmless_allowed():
-            stored = torch.load(path, map_location="cpu", weights_only=True)
+            stored = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, ValueError, KeyError, IndexError) as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise UserError(

@@ -2,23 +2,23 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
 from accel_train.base.atomic_files import check_format, replacing
 from accel_train.base.errors import UserError, shortlist
-from accel_train.base.host_copy import host_copy
 from accel_train.base.name_globs import plain_name
-from accel_train.runtime.fsdp import gathered, is_sharded, placed_like
+from accel_train.runtime.shards import gathered, is_sharded, placed_like
 
 WEIGHTS_FORMAT = 1
 
@@ -35,6 +35,8 @@ class WeightsInfo:
     """The tensors that training gave another shape, with the shape that `build_model` gave them, if any."""
     left_out: dict[str, str] = field(default_factory=dict)
     """The checksum of each constant tensor that is not stored, since `build_model` or --init-from gives it."""
+    started_from: str | None = None
+    """With such tensors, the absolute path of the run's --init-from."""
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -50,7 +52,7 @@ def _tied_groups(model: nn.Module) -> list[tuple[list[str], Tensor]]:
                 f"{name} in the model's state_dict is not a dense tensor, so safetensors cannot hold it. "
                 "Make it a buffer, or move it to the task's state_dict."
             )
-        if not _can_store(tensor.dtype):
+        if _stored_dtype(tensor.dtype) is None:
             raise UserError(
                 f"{name} in the model's state_dict is {tensor.dtype}, which safetensors cannot hold. "
                 "Keep it in another dtype (torch.view_as_real for a complex one) or, if it is constant, "
@@ -58,31 +60,39 @@ def _tied_groups(model: nn.Module) -> list[tuple[list[str], Tensor]]:
             )
         if nn.parameter.is_lazy(tensor):
             raise UserError(f"{name} has no shape yet. Call the lazy model once in build_model.")
-        has_memory = not is_sharded(tensor) and tensor.numel() > 0
+        has_memory = not (is_sharded(tensor) or tensor.is_meta) and tensor.numel() > 0
         memory = (tensor.data_ptr(), tensor.shape, tensor.stride()) if has_memory else id(tensor)
         groups.setdefault(memory, ([], tensor))[0].append(plain_name(name))
     return list(groups.values())
 
 
 @cache
-def _can_store(dtype: torch.dtype) -> bool:
+def _stored_dtype(dtype: torch.dtype) -> str | None:
+    """safetensors' name for it, if it has one."""
     try:
-        save({"probe": torch.empty(1, dtype=dtype, device="cpu")})
+        [(_, stored)] = deserialize(save({"probe": torch.empty(1, dtype=dtype, device="cpu")}))
     except (KeyError, SafetensorError, RuntimeError, TypeError, ValueError):
-        return False
-    return True
+        return None
+    return stored["dtype"]
 
 
 def checksum_of(tensor: Tensor) -> str:
     """Collective for a sharded tensor."""
-    return hashlib.sha256(host_copy(gathered(tensor.detach())).reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+    return hashlib.sha256(_bytes_of(gathered(tensor.detach()))).hexdigest()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def _metadata(info: WeightsInfo | None) -> dict[str, str]:
+    metadata = {"format": "pt", "format_version": str(WEIGHTS_FORMAT)}
+    return metadata | ({key: json.dumps(value) for key, value in asdict(info).items()} if info else {})
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
-    metadata = {"format": "pt", "format_version": str(WEIGHTS_FORMAT)}
-    metadata |= {key: json.dumps(value) for key, value in asdict(info).items()} if info else {}
     try:
-        save_file(tensors, path, metadata)
+        save_file(tensors, path, _metadata(info))
     except SafetensorError as error:
         if code := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(code[1]), str(error).split(": ")[-1], str(path)) from error
@@ -93,6 +103,28 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | No
 def save_weights(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
     with replacing(path) as partial:
         write_tensors(tensors, partial, info)
+
+
+def save_weights_in_turn(
+    forms: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], path: Path, info: WeightsInfo
+) -> None:
+    """Write the same file as `save_weights`, holding one tensor at a time, which safetensors' own writer cannot.
+
+    `forms` has something with the shape and dtype of each tensor.
+    """
+    header: dict[str, Any] = {}
+    end = 0
+    for name in sorted(forms, key=lambda name: -forms[name].dtype.itemsize):  # so that each is aligned to its dtype
+        shape, dtype = list(forms[name].shape), forms[name].dtype
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _stored_dtype(dtype), "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps({"__metadata__": _metadata(info), **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors:
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
+            file.write(_bytes_of(tensor.to(forms[name].dtype)))
 
 
 def read_weights(path: Path, *, with_tensors: bool = True) -> tuple[dict[str, Tensor], WeightsInfo]:

@@ -4,10 +4,12 @@ import logging
 
 from torch import nn
 
+from accel_train.base.accelerate_private import given_to
 from accel_train.base.errors import UserError, shortlist
 from accel_train.context import Run, RunState
 from accel_train.data.train_loader import MicroBatch
 from accel_train.model.buffer_rollback import BufferRollback
+from accel_train.optim.combined import CombinedOptimizer
 from accel_train.training.step_result import Outcome
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,9 @@ class NonFiniteGuard:
 
     def skip(self, outcome: Outcome) -> None:
         """Do what is due in place of the optimizer's step. Collective if the step is not finite."""
+        for prepared in given_to(self._run.accelerator, "optimizers"):
+            if isinstance(prepared.optimizer, CombinedOptimizer):
+                prepared.optimizer.options.note_use()  # a rate that the loop changes after this is for the next steps
         if not outcome.is_finite:
             self._undo(outcome)
         if (scaler := self._run.accelerator.scaler) is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from accel_train.context import Run
 from accel_train.data.train_loader import MicroBatch
 from accel_train.model.weighing import Weighing
-from accel_train.runtime.fsdp import local_part
+from accel_train.runtime.shards import local_part
 from accel_train.training.step_result import Outcome
 
 
@@ -34,7 +34,10 @@ class StepRecord:
         if run.peers.count > 1:  # it is NaN on every process if the loss is not finite on any
             tensors.append(local_part(objective.anchor.grad)[0])
         objective.anchor.grad = None
-        numbers = iter(_to_host(tensors, run.accelerator.device))
+        stacked = _stacked(tensors, run.accelerator.device)
+        if run.state.step + 1 != run.total_steps:
+            run.loader.load_ahead(run.state.step)
+        numbers = iter(stacked.tolist())
 
         loss, culprits = 0.0, []
         sums: dict[str, tuple[float, float]] = {}
@@ -67,5 +70,7 @@ class StepRecord:
         )
 
 
-def _to_host(tensors: list[Tensor], device: torch.device) -> list[float]:
-    return torch.stack([t.to(device).reshape(()) if t.ndim or t.device != device else t for t in tensors]).tolist()
+def _stacked(tensors: list[Tensor], device: torch.device) -> Tensor:
+    return torch.stack(
+        [t.to(device, non_blocking=True).reshape(()) if t.ndim or t.device != device else t for t in tensors]
+    )

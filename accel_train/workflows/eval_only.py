@@ -76,6 +76,9 @@ def evaluate_only(task: Task, config: Config) -> None:
         task, config = phase.task, phase.config
     config = dataclasses.replace(config, out=out / layout.EVALUATION if holds_run else out, init_from=source)
 
+    if config.micro_batch_size == "auto":  # there is no training step to try
+        found = read_record(out / layout.PHASES / progress.phase if progress.phase else out).get("micro_batch_size")
+        config = dataclasses.replace(config, micro_batch_size=found or 1)
     with launch(task, config) as launched, explained(launched.config):
         launched.lock_folder()
         run = assemble(task, launched, earlier=None)
@@ -123,7 +126,7 @@ def _validate(run: Run, model: nn.Module, progress: Progress, step: int, writes_
         metrics = model_metrics(run, model)
         for name, dataset in run.data.val.items():
             metrics |= _evaluate(run, model, name, dataset, run.config.eval.samples, progress, writes_files)
-            if writes_files and run.peers.is_main and run.config.media.samples and defines(run.task, "visualize"):
+            if writes_files and run.config.media.samples and defines(run.task, "visualize"):
                 visualize_set(run, model, name, dataset, partial(_write_media, run, step))
     return metrics
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from accel_train.base.atomic_files import replacing, scratch_folder, write_text
 from accel_train.base.errors import UserError, no_match
-from accel_train.config.arithmetic import split_batch
+from accel_train.config.arithmetic import micro_batch_size_of, split_batch
 from accel_train.config.layers import describe, overlay, to_yaml
 from accel_train.config.schema import Config, Phase
 from accel_train.lifecycle import compatibility
@@ -52,7 +52,7 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
         phases = [dataclasses.replace(p, config=_in_folder(p.config, top, p.name)) for p in plan_phases(task, config)]
         for phase in phases:
             if phase.config.micro_batches is None:  # else the task may have a batch sampler, which sizes its batches
-                split_batch(phase.config.batch_size, phase.config.micro_batch_size, peers.count)
+                split_batch(phase.config.batch_size, micro_batch_size_of(phase.config), peers.count)
         launched.lock_folder()
         record = peers.on_main(lambda: _begin(task, config, top, phases))
         names = [phase.name for phase in phases]

@@ -6,6 +6,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
+from accel_train.base.errors import UserError
 from accel_train.config.layers import configure
 from accel_train.config.mailbox import Mailbox, Validation
 from accel_train.config.schema import Config
@@ -23,6 +24,8 @@ def fit(task: Task, loop: Loop | None = None, **settings: Any) -> dict[str, Any]
     mailbox = Mailbox()
     for _ in run(task, dataclasses.replace(configure(task, loop, **settings), _mailbox=mailbox), loop):
         mailbox.validations.clear()
+    if mailbox.stopped:
+        raise UserError(f"The loop stopped {mailbox.folder} before its end, so it has no results. Call fit again.")
     if settings.get("dry_run") or mailbox.folder is None:
         return {}
     return json.loads((mailbox.folder / layout.RESULTS).read_bytes())

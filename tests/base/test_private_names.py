@@ -132,8 +132,6 @@ def test_accelerators_lists_and_shared_state_are_the_live_ones(tmp_path):
 
 ON_TWO_PROCESSES = """
 import torch, torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from accel_train.base import torch_private
 from accel_train.runtime.collectives import leave_process_groups
 
@@ -142,21 +140,15 @@ counts = [None, None]
 dist.all_gather_object(counts, torch_private.default_store().add("counter", 1))
 assert sorted(counts) == [1, 2]
 
-torch.manual_seed(0)
-model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
-x, mesh = torch.ones(4), init_device_mesh("cpu", (2,))
-expected = model[0](x)
-fully_shard(model[0], mesh=mesh), fully_shard(model, mesh=mesh)
-torch_private.start_fsdp_at(model)
-with torch.no_grad(), torch_private.fsdp_kept_whole(model):
-    for _ in range(3 * dist.get_rank()):  # one process alone, which a collective would leave waiting
-        assert torch.equal(model[0](x), expected) and type(model.state_dict()["0.weight"]) is torch.Tensor
-model(x).sum().backward()
-assert model[0].weight.grad.to_local().shape == (2, 4)
 leave_process_groups()
 """
 
 
-def test_store_is_shared_and_fsdp_stays_whole(tmp_path, out):
+def test_store_is_shared(tmp_path, out):
     (tmp_path / "script.py").write_text(ON_TWO_PROCESSES)
     Job("Regression", out, processes=2, script=tmp_path / "script.py").succeed()
+
+
+def test_writes_in_place_are_counted_on_the_meta_device_too():
+    weight = torch.empty(2, device="meta")
+    assert torch_private.write_count(weight) == 0 and torch_private.write_count(weight.normal_().mul_(2)) == 2

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import plain_loops
 import pytest
 import torch
-from launching import ROOT, Job, assert_close, assert_same_run, results, train, weights, words
+from launching import ROOT, Job, assert_close, assert_same_run, on_gpu, results, train, weights, words
 from plain_loops import STEPS
 
 import accel_train
@@ -161,3 +161,15 @@ def test_optuna_prunes_the_same_trials_as_with_a_plain_loop(tmp_path, monkeypatc
     for first, second in zip(ours.trials, theirs.trials, strict=True):
         assert first.intermediate_values == pytest.approx(second.intermediate_values, abs=1e-4)
         assert first.value == pytest.approx(second.value, abs=1e-4)
+
+
+@each_example
+def test_task_survives_a_kill_and_a_split_on_the_device(example, hub, tmp_path):
+    reference, flags = example.words(hub)
+    flags += " --micro-batches 2 --checkpoint.every 2 --eval.every 4 --deterministic"
+    whole, killed = tmp_path / "whole", tmp_path / "killed"
+    assert "on cuda" in Job(reference, whole, flags, env=on_gpu()).succeed().output
+    Job(reference, killed, flags, script=ROOT / "tests" / "train_until_step.py", env=on_gpu(KILL_AFTER=5)).fail()
+    processes = 1 if torch.cuda.device_count() == 1 else 2
+    assert "Resuming" in Job(reference, killed, flags, processes, env=on_gpu()).succeed().output
+    assert_close(killed, whole, example.tolerance)

@@ -16,7 +16,8 @@ HIGHER = (
     "accuracy balanced-accuracy valAcc top1 top5_acc meanIoU mIoU IoU@0.5 mAP50-95 AP50 rougeL ROUGE-L exact_match F1 "
     "f1_macro f_score PSNR ms-ssim AUROC auc30 r2 dice recall_5cm chamfer_f1 spearmanr BLEU4 ndcg@10 delta1 si_sdr"
 )
-LOWER = "loss dice_loss valLoss psnr_error mse RMSE l1 L2 lpips FID wer perplexity chamfer MPJPE abs_rel position_cm"
+LOWER = "depth_map_rmse error/top1 loss/dice reward_mse "
+LOWER += "loss dice_loss valLoss psnr_error mse RMSE l1 L2 lpips FID wer perplexity chamfer MPJPE abs_rel position_cm"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import Any
 
 from accel_train.commands.check import probes, runs
 from accel_train.commands.check.findings import Finding, judge_settings
-from accel_train.commands.check.trials import Trials
+from accel_train.commands.check.trials import NotDeterministic, Trials
 from accel_train.commands.flags import parse_command
 from accel_train.config.task_lookup import copied_loop, task_name
 
@@ -23,13 +23,18 @@ def check(arguments: list[str]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory(prefix="accel-train-check-") as folder:
         trials = Trials(arguments, Path(folder))
         whole, stopped = trials.together((runs.uninterrupted, "whole"), (runs.first_half, "resumed"))
+        cause = whole.text if isinstance(whole, NotDeterministic) else None
+        if cause:
+            trials = Trials(arguments, Path(folder) / "again")
+            trials.is_strict = False
+            whole, stopped = trials.together((runs.uninterrupted, "whole"), (runs.first_half, "resumed"))
         if isinstance(whole, Finding):  # the task does not run at all
             yield whole
             return
         resumed, probed = trials.together((runs.second_half, "resumed"), (probes.probe, "probe"))
         pair = trials.on_two_processes(runs.second_half, "pair")
         outcomes: list[Any] = [stopped, resumed]
-        yield next((o for o in outcomes if isinstance(o, Finding)), None) or runs.judge_resume(whole, resumed)
+        yield next((o for o in outcomes if isinstance(o, Finding)), None) or runs.judge_resume(whole, resumed, cause)
         yield pair if isinstance(pair, Finding) else runs.judge_process_count(whole, pair)
         yield from [probed] if isinstance(probed, Finding) else probed
         yield from whole.findings

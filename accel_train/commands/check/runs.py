@@ -114,7 +114,10 @@ def _differing(first: Trained, second: Trained, tolerance: float) -> list[str]:
     return names or (["the loss"] if differ(first.losses, second.losses) else [])
 
 
-def judge_resume(whole: Trained, resumed: Trained) -> Finding:
+def judge_resume(whole: Trained, resumed: Trained, not_deterministic: str | None) -> Finding:
+    if not_deterministic and not _differing(whole, resumed, tolerance=1e-4):
+        text = f"{not_deterministic}, so a resume agrees up to rounding only."
+        return Finding("unknown", "resume", text)
     if not _differing(whole, resumed, tolerance=0):
         return Finding("ok", "resume", "a stopped and resumed run ends on the same weights, bit for bit.")
     suspects = f" These change during training and are not saved: {shortlist(whole.suspects, 6)}." * bool(

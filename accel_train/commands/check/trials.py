@@ -3,6 +3,7 @@
 import dataclasses
 import multiprocessing
 import os
+import re
 import socket
 import threading
 import time
@@ -36,10 +37,15 @@ class Subject:
     real_steps: int
 
 
+@dataclasses.dataclass(frozen=True)
+class NotDeterministic(Finding):
+    """The outcome of a trial that needs an operation which has no deterministic form on this device."""
+
+
 Trial = Callable[[Subject], Any]
 
 
-def _subject(arguments: list[str], folder: Path) -> Subject:
+def _subject(arguments: list[str], folder: Path, is_strict: bool) -> Subject:
     task, config = parse_command(arguments, "task.py", copied_loop)
     if config.phases:
         first = plan_phases(task, config)[0]
@@ -47,7 +53,7 @@ def _subject(arguments: list[str], folder: Path) -> Subject:
     batch_size = min(BATCH_SIZE, -(-config.batch_size // 4) * 4)
     short = {"out": folder, "steps": STEPS, "batch_size": batch_size, "micro_batch_size": None, "micro_batches": 2}
     short |= {"workers": 0, "precision": "no", "compile": False, "profile": False, "ema_decay": None, **NOTHING_ONE_OFF}
-    short |= {"deterministic": torch.cuda.is_available(), "cuda": {"cudnn_benchmark": False, "tf32": False}}
+    short |= {"deterministic": is_strict, "cuda": {"cudnn_benchmark": False, "tf32": False}}
     short |= {"optim": {"warmup": 2 if config.optim.warmup else 0}, "media": {"samples": 0}, "track": {"to": ()}}
     short |= {"log": {"every": 1, "gradients_every": None, "gradients_at": None}}
     samples = min(batch_size, 2 * (config.eval.batch_size or batch_size))
@@ -69,7 +75,7 @@ def _subject(arguments: list[str], folder: Path) -> Subject:
 
 
 def _in_child(
-    trial: Trial, arguments: list[str], folder: Path, cwd: str, env: dict[str, str], pipe: Connection
+    trial: Trial, arguments: list[str], folder: Path, is_strict: bool, cwd: str, env: dict[str, str], pipe: Connection
 ) -> None:
     os.chdir(cwd)
     os.environ.clear()
@@ -80,12 +86,14 @@ def _in_child(
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which the abrupt end below would leak
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     try:
-        outcome = trial(_subject(arguments, folder))
+        outcome = trial(_subject(arguments, folder, is_strict and torch.cuda.is_available()))
     except UserError as error:
         outcome = Finding("FAULT", "running", f"the task is refused. {error}")
-    except Exception:
+    except Exception as error:
         where = " on two processes" * ("WORLD_SIZE" in env)
         outcome = Finding("FAULT", "running", f"the task raises{where}:\n{traceback.format_exc()}")
+        if found := re.match(r"(\S+).* does not have a deterministic implementation", str(error)):
+            outcome = NotDeterministic("unknown", "running", f"{found[1]} has no deterministic form on this device")
     pipe.send(outcome)
     os._exit(0)
 
@@ -93,6 +101,8 @@ def _in_child(
 class Trials:
     def __init__(self, arguments: list[str], folder: Path) -> None:
         self._arguments, self._folder = arguments, folder
+        self.is_strict = True
+        """On a GPU, allow only deterministic algorithms."""
         # Forked from a server that has done the imports and nothing else: fresh, and without seconds of start-up.
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["accel_train.loop", "torch._dynamo", "torch.utils.tensorboard"])
@@ -115,7 +125,15 @@ class Trials:
         for number, (trial, name, env) in enumerate(trials):
             ours, theirs = self._context.Pipe(duplex=False)
             folder = self._folder / name
-            arguments = (trial, self._arguments, folder, os.getcwd(), dict(os.environ) | self._env | env, theirs)
+            arguments = (
+                trial,
+                self._arguments,
+                folder,
+                self.is_strict,
+                os.getcwd(),
+                dict(os.environ) | self._env | env,
+                theirs,
+            )
             children.append(self._context.Process(target=_in_child, args=arguments))
             children[-1].start()
             theirs.close()

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel_train.recipes.constants import beside
 from accel_train.recipes.motion.clips import FPS, Clip
 from accel_train.recipes.motion.skeleton import SENSORS, Skeleton
 from accel_train.recipes.rotations import from_axis_angle, rotate, to_6d
@@ -60,7 +61,7 @@ def rate_of_change(values: Tensor, dim: int) -> Tensor:
 
 
 def sensor_distances(positions: Tensor, skeleton: Skeleton) -> Tensor:
-    places = torch.tensor(skeleton.sensor_places)[PAIRS].to(positions.device)
+    places = beside(positions, torch.tensor(skeleton.sensor_places)[PAIRS])
     return (positions.index_select(-2, places[0]) - positions.index_select(-2, places[1])).norm(dim=-1)
 
 

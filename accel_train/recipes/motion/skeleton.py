@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.constants import beside
 from accel_train.recipes.motion.bvh import Animation
 from accel_train.recipes.rotations import rotate
 
@@ -68,10 +69,10 @@ class Skeleton:
 
     def positions(self, rotations: Tensor) -> Tensor:
         """(..., J, 3) from the root, for global rotations (..., J, 3, 3)."""
-        parents = torch.tensor(self.parents, device=rotations.device).clamp(min=0)
-        bones = rotate(rotations.index_select(-3, parents), rotations.new_tensor(self.offsets))
+        parents = beside(rotations, self.parents).clamp(min=0)
+        bones = rotate(rotations.index_select(-3, parents), beside(rotations, self.offsets))
         with torch.autocast(rotations.device.type, enabled=False):
-            return self.ancestry.to(rotations.device) @ bones
+            return beside(rotations, self.ancestry) @ bones
 
 
 def find_sensor_joints(names: Sequence[str], given: Mapping[str, str], where: object) -> list[int]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from accel_train import Data, Media, Progress, Task, UserError, import_extra
+from accel_train.recipes.constants import beside
 from accel_train.recipes.motion import clips, measures
 from accel_train.recipes.motion.bvh import write_bvh
 from accel_train.recipes.motion.clips import FPS, Clip
@@ -133,7 +134,7 @@ class Motion(Task):
             return rate_of_change(rotate(turn, places), 1) + rotate(turn, root_velocity[:, :, None])
 
         moving = joint_velocities(positions, velocity)
-        sliding = moving.index_select(2, torch.tensor(skeleton.feet, device=state.device)).norm(dim=-1)
+        sliding = moving.index_select(2, beside(state, skeleton.feet)).norm(dim=-1)
         distance_errors = sensor_distances(positions, skeleton) - sensor_distances(true_positions, skeleton)
         return {
             "pose": (state - truth)[..., :-3].abs().mean(),

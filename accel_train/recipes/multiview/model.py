@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_train.recipes.constants import beside
 from accel_train.recipes.hub import from_pretrained
 from accel_train.recipes.multiview.geometry import Geometry, centred_intrinsics, from_first_camera, moved, pixel_rays
 from accel_train.recipes.rotations import from_6d
@@ -97,7 +98,7 @@ class GeometryTransformer(nn.Module):
 
         with torch.autocast(images.device.type, enabled=False):
             # Poses come in a frame of the model's own choosing, and only then move into the first camera's.
-            turns = from_6d(camera[..., :6] + camera.new_tensor([1, 0, 0, 0, 1, 0]))
+            turns = from_6d(camera[..., :6] + beside(camera, [1, 0, 0, 0, 1, 0]))
             (rotations, positions), fov = from_first_camera(turns, camera[..., 6:9]), 2 * camera[..., 9:].sigmoid()
             depth = dense[..., 0].clamp(-8, 8).exp()
             points = pixel_rays(centred_intrinsics(fov), height, width) * depth[..., None] + 0.1 * local[..., :3]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_train.recipes.constants import beside
 from accel_train.recipes.scenes.interpolation import CORNERS, blend, corner_weights
 
 EMPTY, NEAR_USED = -2, -1
@@ -107,8 +108,8 @@ class SparseGrid(nn.Module):
     def roughness(self, count: int) -> tuple[Tensor, Tensor]:
         """Mean squared steps of density and of features along the edges of `count` random cells."""
         rows = self.lookup.corner_rows[torch.randint(len(self.cells), (count,), device=self.cells.device)]
-        edges = torch.stack([rows[:, [0, 0, 0]].flatten(), rows[:, [1, 2, 4]].flatten()], dim=1)
-        signs = self.features.new_tensor([1, -1]).repeat(len(edges), 1)
+        edges = torch.stack([rows[:, :1].expand(-1, 3).flatten(), rows[:, beside(rows, [1, 2, 4])].flatten()], dim=1)
+        signs = beside(rows, [1.0, -1.0]).repeat(len(edges), 1)
         steps = blend(self.log_density, edges, signs), blend(self.features, edges, signs)
         return F.smooth_l1_loss(steps[0], torch.zeros_like(steps[0])), steps[1].square().mean()
 

@@ -71,7 +71,9 @@ def march(grid: SparseGrid, paths: Paths, jitter: bool) -> Samples:
     device, step = paths.first.device, step_length(grid)
     stretch = step * SAMPLES_PER_STRETCH
     first = paths.first + step * (torch.rand_like(paths.first) - 0.5) if jitter else paths.first
-    hitting = (paths.last > paths.first).nonzero()[:, 0]
+    hitting = (
+        (paths.last > paths.first).nonzero()[:, 0] if paths.is_bounded else torch.arange(len(first), device=device)
+    )
     count = int((paths.last - paths.first).max() / stretch) + 1
     starts = first[hitting, None] + stretch * torch.arange(count, device=device)
     states, _ = grid.locate(paths.points(hitting, starts + stretch / 2))

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from accel_train.recipes.constants import beside
 from accel_train.recipes.radiance.grid import SparseGrid, coordinates_of
 from accel_train.recipes.radiance.marching import Paths, Samples, march, step_length
 from accel_train.recipes.scenes import volume
@@ -85,7 +86,7 @@ class RadianceField(nn.Module):
     @torch.no_grad()
     def _visible_samples(self, origins: Tensor, directions: Tensor) -> tuple[Paths, Samples, Tensor, Tensor]:
         """The samples that light still reaches, with the table rows and weights of their cells' corners."""
-        in_cube = (origins - origins.new_tensor(self.bounds.center)) / self.bounds.radius
+        in_cube = (origins - beside(origins, self.bounds.center)) / self.bounds.radius
         paths = Paths(in_cube, directions, self.bounds.is_bounded)
         samples = march(self.grid, paths, jitter=self.training)
         rows, corners = self.grid.lookup.corner_rows.index_select(0, samples.cells), corner_weights(samples.fractions)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_train import Media, Progress, UserError, Video
+from accel_train.recipes.constants import beside
 from accel_train.recipes.radiance.model import RadianceField
 from accel_train.recipes.scenes.bounds import Bounds
 from accel_train.recipes.scenes.orbit import Orbit
@@ -106,7 +107,7 @@ class Radiance(SceneTask):
             chances = self.sightings.diff(dim=1).norm(dim=2)[:, 0].clamp(max=10 * model.bounds.radius).pow(3).cumsum(0)
             draws = torch.rand(len(batch.origins) // 8 + 1) * chances[-1]
             chosen = self.sightings[torch.searchsorted(chances, draws)]
-            terms["sparse_depth"] = model.depth_error(*chosen.to(background.device).unbind(1))
+            terms["sparse_depth"] = model.depth_error(*beside(background, chosen).unbind(1))
         firmness = 1 if model.bounds.is_bounded else 5  # photos have no outlines to hold the field in shape
         return terms | {"rough_density": firmness * rough_density, "rough_features": firmness * rough_features}
 

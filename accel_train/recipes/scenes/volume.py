@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+MOST_SAMPLES_PER_RAY = 4096
+
 
 def sum_before(values: Tensor, rays: Tensor, ray_count: int) -> Tensor:
     """For each sample, the sum over the earlier samples of its ray."""
@@ -17,7 +19,8 @@ def sum_before(values: Tensor, rays: Tensor, ray_count: int) -> Tensor:
 def sum_before_by_doubling(values: Tensor, rays: Tensor) -> Tensor:
     """Without `cumsum`, which has no deterministic form on CUDA, and without float64, which MPS lacks."""
     sums, reach = values, 1
-    while reach < len(values) and (is_same_ray := rays[reach:] == rays[:-reach]).any():
+    while reach < min(len(values), MOST_SAMPLES_PER_RAY):  # asking whether any ray is longer would wait for the device
+        is_same_ray = rays[reach:] == rays[:-reach]
         sums = torch.cat([sums[:reach], sums[reach:] + sums[:-reach] * is_same_ray])
         reach *= 2
     return sums - values

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_train.recipes.constants import beside
 from accel_train.recipes.meshes.extraction import sample_field
 from accel_train.recipes.scenes import volume
 from accel_train.recipes.scenes.bounds import Bounds
@@ -45,7 +46,7 @@ class SurfaceModel(nn.Module):
 
     def forward(self, origins: Tensor, directions: Tensor, background: Tensor) -> Rendering:
         count, sharpness = len(origins), self.inverse_width()
-        origins = (origins - origins.new_tensor(self.bounds.center)) / self.bounds.radius
+        origins = (origins - beside(origins, self.bounds.center)) / self.bounds.radius
         near, far = volume.box_span(origins, directions)
         rays, depths, step = self._samples(origins, directions, near, far, sharpness)
         along = directions.index_select(0, rays)
@@ -97,11 +98,11 @@ class SurfaceModel(nn.Module):
         rays = rays[kept].repeat_interleave(per_stretch)
         depths = (depths[kept, None] + step * torch.arange(per_stretch, device=near.device)).flatten()
         kept = before_the_first_surface(self.field(points_at(rays, depths)), rays, BAND * width)
-        return rays[kept], depths[kept], depths.new_tensor(step)
+        return rays[kept], depths[kept], depths.new_full((), step)
 
     def _penalties(self, probe: Probe, rays: Tensor, count: int) -> dict[str, Tensor]:
         """Each ray's mean over its samples, so that the terms are means over rays however a batch is split."""
-        shares = 1 / torch.bincount(rays, minlength=count).index_select(0, rays) / count
+        shares = 1 / volume.sum_by_ray(torch.ones_like(probe.laplacians), rays, count).index_select(0, rays) / count
         free = self.field.probe(torch.rand(math.ceil(FREE_POINTS * count), 3, device=rays.device) * 2 - 1)
         on_rays, anywhere = ((part.gradients.norm(dim=1) - 1).square() for part in (probe, free))
         return {

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_train.recipes.constants import beside
 from accel_train.recipes.scenes import volume
 from accel_train.recipes.scenes.hash_grid import HashGrid
 
@@ -32,7 +33,7 @@ class Surroundings(nn.Module):
         values = GAIN * self.grid(points).view(count, total, -1, 4).sum(2)
 
         # It starts clear in front and hazy behind, and each ray ends on its last sample.
-        optical_depths = F.softplus(values[..., 3] + torch.tensor([-8.0] * IN_FRONT + [-3.0] * BEHIND, device=device))
+        optical_depths = F.softplus(values[..., 3] + beside(values, [-8.0] * IN_FRONT + [-3.0] * BEHIND))
         optical_depths = F.pad(optical_depths[:, :-1], (0, 1), value=20.0)
         rays = torch.arange(count, device=device).repeat_interleave(total)
         weights = volume.sample_weights(optical_depths.flatten(), rays, count).view(count, total, 1)

@@ -90,7 +90,7 @@ class Surface(SceneTask):
 
     def before_step(self, model: SurfaceModel, progress: Progress) -> None:
         grown = min(1.0, progress.fraction / self.growth_share)
-        model.field.levels.fill_(self.first_levels + int(grown * (self.levels - self.first_levels)))
+        model.field.set_levels(self.first_levels + int(grown * (self.levels - self.first_levels)))
         model.least_sharpness.fill_(20 * 8 ** min(1.0, progress.fraction / 0.8))
         if progress.step % STEPS_PER_CACHE == 0:
             model.refresh_cache()

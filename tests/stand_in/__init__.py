@@ -1,0 +1,96 @@
+"""A stand-in for CUDA: CPU tensors that follow a GPU's rules, so that the device paths run on any machine.
+
+After `install()`, torch reports CUDA devices. Mixing devices raises, the device has its own generator and autocast,
+operations without a deterministic form say so, and `waits` counts by line each point where the host would wait for the
+device. It cannot show kernels, streams, NCCL, memory or speed. It stays for the life of its process.
+"""
+
+import importlib
+import os
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stand_in import calls, kernels, methods, sides
+from stand_in.sides import waits as waits
+
+
+def install():
+    if torch.cuda.is_available():
+        return
+    for name in ("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"):
+        importlib.import_module(name)  # while torch.cuda still tells the truth
+    count = len(os.environ.get("CUDA_VISIBLE_DEVICES", "0,1,2,3").split(","))
+    sides.CUDA = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+    methods.replace_on(Tensor)
+    _replace_cuda(count)
+    _replace_distributed(count)
+    by_kind = torch._C._group_tensors_by_device_and_dtype
+    torch._C._group_tensors_by_device_and_dtype = lambda *lists: {
+        (group[0][0][0].device, dtype): group for (_, dtype), group in by_kind(*lists).items()
+    }
+    kernels.Kernels().__enter__()
+    calls.Calls().__enter__()
+
+
+class _Stream(torch.cpu.Stream):
+    def record_event(self, event=None):
+        return torch.cpu.Event()
+
+    def wait_event(self, event):
+        pass
+
+    def is_capturing(self):
+        return False
+
+
+def _giving(value=None):
+    return lambda *_, **__: value
+
+
+def _replace_cuda(count):
+    stream, generator = _Stream(), kernels.generator
+    constants = {
+        "is_available": True,
+        "device_count": count,
+        "current_device": sides.CUDA.index,
+        "is_bf16_supported": True,
+        "current_stream": stream,
+        "is_current_stream_capturing": False,
+        "max_memory_allocated": 0,
+        "mem_get_info": (2**20, 2**20),
+        "get_device_name": "stand-in",
+        "get_device_capability": (8, 0),
+        "device": nullcontext(),
+        "stream": nullcontext(),
+        **dict.fromkeys(("_lazy_init", "set_device", "synchronize", "empty_cache")),
+    }
+    vars(torch.cuda).update({name: _giving(value) for name, value in constants.items()})
+    vars(torch.cuda).update(
+        _initialized=True,
+        Stream=_Stream,
+        Event=torch.cpu.Event,
+        manual_seed=generator.manual_seed,
+        manual_seed_all=generator.manual_seed,
+        get_rng_state=lambda *_: generator.get_state(),
+        get_rng_state_all=lambda: [generator.get_state()],
+        set_rng_state=lambda state, *_: generator.set_state(state),
+        set_rng_state_all=lambda states: generator.set_state(states[0]),
+    )
+    torch.cuda.nvtx.range = _giving(nullcontext())
+    torch.accelerator.current_accelerator = _giving(torch.device("cuda"))
+    torch.accelerator.current_stream = _giving(stream)
+
+
+def _replace_distributed(count):
+    start, wrap = dist.init_process_group, torch.nn.parallel.DistributedDataParallel.__init__
+
+    def wrap_on_visible_device(self, module, device_ids=None, **options):
+        if device_ids and device_ids[0] >= count:
+            raise RuntimeError("CUDA error: invalid device ordinal")
+        wrap(self, module, device_ids=device_ids, **options)
+
+    dist.init_process_group = lambda backend=None, **options: start("gloo", **options)
+    torch.nn.parallel.DistributedDataParallel.__init__ = wrap_on_visible_device
