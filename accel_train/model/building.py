@@ -70,7 +70,7 @@ def build_model(run: Run) -> nn.Module:
     if is_sharded_now and has_grown:
         _shard(run, model)
     if built.sharded_root:
-        fsdp.run_root_idle(built.sharded_root)
+        fsdp.initialise(built.sharded_root)
     else:
         model.to(device)
 

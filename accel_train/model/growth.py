@@ -73,8 +73,8 @@ class ModelChanges:
             if is_still_resting and any(modules[part].children()) and self._run.trace.is_first(f"thawed {part}"):
                 warn_of(
                     "modes",
-                    f"The part {part!r} trains from this step on, and is still in evaluation mode: without dropout, and with "
-                    "fixed batch-norm statistics.",
+                    f"The part {part!r} trains from this step on, and is still in evaluation mode: without dropout, "
+                    "and with fixed batch-norm statistics.",
                     "Call its train() where you thaw it. To keep single layers off, call their eval() after that.",
                 )
 

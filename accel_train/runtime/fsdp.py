@@ -87,11 +87,27 @@ def _needs_float32(module: nn.Module, device: torch.device) -> bool:
     return is_norm and any(not is_sharded(parameter) for parameter in module.parameters(recurse=False))
 
 
-def run_root_idle(root: Any) -> None:
-    """Collective. A forward pass that does nothing, after which FSDP's idea of the order of modules is the same on all.
+def initialise(root: nn.Module) -> None:
+    """Collective. Make this module FSDP's root, or a block that evaluation calls would take itself for that.
 
-    The first one makes this module FSDP's root, or a block that evaluation calls would take itself for that.
+    FSDP notes once which dtype a block's gradients have, and of a frozen block none. The task may thaw it later.
     """
+    from torch.distributed.fsdp import FSDPModule
+
+    taken: set[nn.Parameter] = set()
+    frozen: list[nn.Parameter] = []
+    for block in reversed([module for module in root.modules() if isinstance(module, FSDPModule)]):
+        own = [p for p in block.parameters() if p not in taken and p.is_floating_point()]
+        taken.update(own)
+        if own and not any(p.requires_grad for p in own):
+            frozen.append(own[0].requires_grad_(True))
+    run_root_idle(root)
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+
+
+def run_root_idle(root: Any) -> None:
+    """Collective. A forward pass that does nothing, after which FSDP has the same order of modules on all."""
     forward, root.forward = root.forward, lambda: None
     try:
         with torch.no_grad():

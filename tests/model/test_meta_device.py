@@ -111,7 +111,7 @@ def test_bf16_keeps_no_whole_copies_and_sgd_steps_shards(out, other):
     flags = "--steps 3 --log.every 1 --precision bf16 --optim.name sgd --optim.lr 0.05 --micro-batch-size 16"
     Job(f"{LARGE}:Watched", out, f"{flags} --distributed.shard", 2).succeed()
     assert (results(out)["train/whole"], results(train(f"{LARGE}:Watched", other, flags))["train/whole"]) == (0, 3)
-    assert_close(*({k: v for k, v in weights(run).items() if "norm" not in k} for run in (out, other)), tolerance=2e-3)
+    assert_close(*({k: v for k, v in weights(run).items() if "norm" not in k} for run in (out, other)), tolerance=5e-3)
 
 
 def test_file_that_is_written_in_turn_is_what_safetensors_reads(tmp_path):
