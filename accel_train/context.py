@@ -1,5 +1,6 @@
 """What the parts of the loop share about one run: a frozen set-up, and small state that has one owner each."""
 
+import itertools
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -19,6 +20,7 @@ from accel_train.runtime.collectives import Peers
 from accel_train.runtime.prepared import Prepared
 from accel_train.runtime.signals import StopSignals
 from accel_train.runtime.turns import Turns
+from accel_train.runtime.watchdog import Watchdog
 from accel_train.storage.checkpoints import Checkpoint
 from accel_train.storage.records import Identity
 from accel_train.storage.weights import WeightsInfo, model_tensors
@@ -78,8 +80,9 @@ class RunState:
 class Clock:
     """Training time, which leaves out evaluation and the caller's turn."""
 
-    def __init__(self) -> None:
-        self._start, self._waited = time.perf_counter(), 0.0
+    def __init__(self, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
+        self._start, self._waited, self._own = time.perf_counter(), 0.0, 0.0
 
     def lap(self) -> float:
         start, self._start = self._start, time.perf_counter()
@@ -87,6 +90,14 @@ class Clock:
 
     def add_wait_for_data(self, seconds: float) -> None:
         self._waited += seconds
+
+    def add_own_work(self, seconds: float) -> None:
+        """Time in which this process waited for no other, from which a slow one shows."""
+        self._own += seconds
+
+    def take_own_work(self) -> float:
+        own, self._own = self._own, 0.0
+        return own
 
     def take_wait_for_data(self) -> float:
         waited, self._waited = self._waited, 0.0
@@ -96,7 +107,8 @@ class Clock:
     def paused(self) -> Iterator[None]:
         began = time.perf_counter()
         try:
-            yield
+            with self._watchdog.outside_steps():
+                yield
         finally:
             self._start += time.perf_counter() - began
 
@@ -111,6 +123,7 @@ class Ending:
     """The results are written."""
     is_closed: bool = False
     """The caller has closed the generator."""
+    is_saved_after_error: bool = False
 
     def stop(self, signal: int = 0) -> None:
         self.is_stopping, self.signal = True, self.signal or signal
@@ -147,8 +160,16 @@ class LoopTrace:
 
     prepared: Prepared | None = None
     """Set by `Checkpoints.restore`."""
+    rollback: Any = None
+    """Set by `NonFiniteGuard`: the buffers and the task's state as they were before this step's forward passes."""
+    read_step: int | None = None
+    """Set by `StepRecord.read`: the latest step whose outcome it has read."""
     finite_step: int | None = None
     """Set by `StepRecord.read`: the latest step whose gradients it found finite."""
+    is_between_steps: bool = False
+    """The last step is whole and the next has not begun, so an error leaves a state that can be saved."""
+    failure: Exception | None = None
+    """Of logging, on the main process. The next checkpoint raises it on all, once that is written."""
     served: set[str] = field(default_factory=set)
     """The task's younger methods whose part the loop has called."""
     said: set[str] = field(default_factory=set)
@@ -184,6 +205,7 @@ class Run:
     option_schedules: Mapping[str, Schedule]
     loss_schedules: Mapping[str, Schedule]
     """Those of the config, with their shares and epochs turned into steps."""
+    clock: Clock
     run_id: str = ""
     checkpoint: Checkpoint | None = None
     """The one that this launch resumes from."""
@@ -193,7 +215,6 @@ class Run:
     """Every name and string in the source of a copied loop; None for the package's own."""
 
     state: RunState = field(default_factory=RunState)
-    clock: Clock = field(default_factory=Clock)
     ending: Ending = field(default_factory=Ending)
     built: BuiltModel = field(default_factory=BuiltModel)
     trace: LoopTrace = field(default_factory=LoopTrace)
@@ -242,15 +263,24 @@ class Run:
             raise UserError(
                 "The loop takes batches before checkpoints.restore(), so it could not resume. Call that first."
             )
-        steps = self.cleanup.enter_context(closing(self.loader.steps(self.state.step, self.accelerator.device)))
+        steps: Iterator[list[MicroBatch]] = self.cleanup.enter_context(
+            closing(self.loader.steps(self.state.step, self.accelerator.device))
+        )
+        if self.loader.stream is not None and self.state.step and not (self.is_trained or self.is_stopping):
+            # A stream is read again up to where it stood. That is not training time, and a signal ends it at once.
+            steps = itertools.chain([next(steps)], steps)
+        self.peers.wait()
         self.signals.has_work_to_save = True
         self.clock.lap()
         while not (self.is_trained or self.is_stopping):
             prepared.refuse_latecomers()
+            self.signals.take_back()
+            self.turns.watchdog.begin_step(self.state.logged_step + 1)
             step, began = self.state.step, time.perf_counter()
             micro_batches = next(steps)
             self.clock.add_wait_for_data(time.perf_counter() - began)
             self.seed("step", step)  # for what an edited loop draws
+            self.trace.is_between_steps = False
             yield micro_batches
             if not self.accelerator.sync_gradients:
                 raise UserError(
@@ -263,6 +293,7 @@ class Run:
                     "step, so a resume would read other data. Raise run.state.step by exactly 1 for each batch: to "
                     "pass over one, leave out optimizer.step() instead of using `continue`."
                 )
+        self.turns.watchdog.begin_other_work()
 
     @contextmanager
     def paused(self, step: Stoppable | None = None) -> Iterator[None]:
@@ -270,6 +301,7 @@ class Run:
 
         If the caller closes the generator, that counts as a request of `step` to stop.
         """
+        self.trace.is_between_steps |= self.trace.read_step == self.state.step - 1 and step is not None
         try:
             with self.clock.paused(), self.turns.callers():
                 yield
@@ -279,6 +311,7 @@ class Run:
                 raise
             step.request_stop()
         finally:
+            self.signals.take_back()
             self.seed("between steps", self.state.step)
 
     def seed(self, *key: int | str) -> None:

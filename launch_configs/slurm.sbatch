@@ -14,6 +14,9 @@
 
 MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+# A run that SIGUSR1 has stopped leaves this file. srun's status would not tell: it may be that of a task it has killed.
+export ACCEL_TRAIN_REQUEUE_MARKER=$PWD/.requeue-$SLURM_JOB_ID
+rm -f "$ACCEL_TRAIN_REQUEUE_MARKER"
 trap : TERM USR1 # this shell outlives the processes, to learn how they ended
 
 # One task per GPU and no launcher: Accelerate reads each process's place from these variables.
@@ -23,9 +26,10 @@ srun --kill-on-bad-exit=1 bash -c '
   exec python train.py "$@"' train "$@"
 status=$?
 
-# 138 is "stopped by SIGUSR1, and saved". A failure, or scancel's SIGTERM, must not queue the job again;
-# after a pre-emption SLURM does that itself.
-if [ "$status" -eq 138 ]; then
+# A failure, or scancel's SIGTERM, must not queue the job again; after a pre-emption SLURM does that itself.
+# 138 without the file is SIGUSR1 before the run had begun.
+if [ -e "$ACCEL_TRAIN_REQUEUE_MARKER" ] || [ "$status" -eq 138 ]; then
+  rm -f "$ACCEL_TRAIN_REQUEUE_MARKER"
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

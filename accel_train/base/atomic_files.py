@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves either the old one or the new one, and reading versioned ones."""
 
+import errno
 import hashlib
 import itertools
 import json
@@ -36,6 +37,13 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (
+            errno.EINVAL,
+            errno.ENOTSUP,
+            errno.ENOSYS,
+        ):  # some network mounts flush only by themselves
+            raise
     finally:
         os.close(descriptor)
 
@@ -77,6 +85,24 @@ def unused_path(path: Path) -> Path:
 def file_name(text: str) -> str:
     """A user's name for something, as one harmless part of a path."""
     return re.sub(r"[^\w.-]+", "_", text).lstrip(".")[:120] or "_"
+
+
+class FileNames:
+    """Paths for users' names, which stay apart although `site A` and `site_A` have the same `file_name`."""
+
+    def __init__(self, separator: str = "/") -> None:
+        self._separator = separator
+        self._given: dict[str, Path] = {}
+
+    def of(self, name: str) -> Path:
+        if name not in self._given:
+            path, taken = (
+                Path(*map(file_name, name.replace("/", self._separator).split("/"))),
+                set(self._given.values()),
+            )
+            candidates = itertools.chain([path], (path.with_name(f"{path.name}-{n}") for n in itertools.count(2)))
+            self._given[name] = next(candidate for candidate in candidates if candidate not in taken)
+        return self._given[name]
 
 
 def check_format(path: Path, version: Any, newest: int) -> None:

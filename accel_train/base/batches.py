@@ -179,10 +179,10 @@ def pinned(batch: Any) -> Any:
     )
 
 
-def first_samples(batch: Any, count: int, batch_size: int) -> Any:
+def some_samples(batch: Any, rows: slice, batch_size: int) -> Any:
     def cut(values: list[Any], path: str) -> Any:
         value = values[0]
         is_per_sample = isinstance(value, list) or (isinstance(value, Tensor) and value.ndim > 0)
-        return value[:count] if is_per_sample and len(value) == batch_size else value
+        return value[rows] if is_per_sample and len(value) == batch_size else value
 
     return _walk([batch], cut, _is_list_of_objects, "")

@@ -1,6 +1,6 @@
 """The private names of torch that we use, for lack of public ones. `tests/base/test_private_names.py` tests each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -77,3 +77,15 @@ class ChecksItsOwnGradients:
 def write_count(tensor: Tensor) -> int:
     """How often the tensor was written in place, other than through `.data`."""
     return tensor._version
+
+
+def after_this_backward_pass(function: Callable[[], None]) -> None:
+    """From within a backward pass: call it once all gradients have arrived, as DDP has its own work done."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def has_state_hooks(module: nn.Module) -> bool:
+    """Whether the module itself does more than copy tensors, when its state is saved or loaded."""
+    methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "_save_to_state_dict")
+    hooks = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks, module._state_dict_hooks
+    return any(hooks) or any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)

@@ -12,6 +12,7 @@ from accel_train.config.task_lookup import copied_loop
 TOOLS = {
     "new": ("commands.new", "write a project with its own copy of the loop"),
     "check": ("commands.check", "try a task for the faults that make runs quietly wrong"),
+    "replay": ("commands.replay", "rebuild the moment before a step, and examine that step"),
     "report": ("commands.report", "write one page about a run, or compare several"),
     "reconstruct": ("recipes.multiview.reconstruct", "turn images into a point cloud, by a multiview run"),
 }

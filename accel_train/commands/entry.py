@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NoReturn
 
 import torch.distributed as dist
@@ -17,9 +18,12 @@ from accel_train.base.torch_private import default_store
 from accel_train.commands.flags import LoopOf, parse_command
 from accel_train.config.mailbox import Mailbox
 from accel_train.config.schema import Config
-from accel_train.runtime.collectives import is_lost_peer, leave_process_groups
+from accel_train.runtime.collectives import PeerFailed, is_lost_peer, is_timeout, leave_process_groups
 from accel_train.task import Task
 from accel_train.workflows.phases import Loop
+
+REQUEUE_MARKER = "ACCEL_TRAIN_REQUEUE_MARKER"
+"""Names a file to create when SIGUSR1 has stopped the run. srun's own status may be that of a task it has killed."""
 
 
 @contextmanager
@@ -57,8 +61,13 @@ def errors_for_people() -> Iterator[None]:
     try:
         yield
     except UserError as error:
+        if isinstance(error, PeerFailed):
+            time.sleep(1)  # that one speaks first
         _end(f"\nError: {error}\n", 1)
     except Interrupted as interruption:
+        if interruption.signal_number == signal.SIGUSR1 and (marker := os.environ.get(REQUEUE_MARKER)):
+            with suppress(OSError):
+                Path(marker).touch()
         _end(f"\n{interruption}\n", 128 + interruption.signal_number)
     except KeyboardInterrupt:
         _end("\nStopped by Ctrl-C. Run the same command to resume.\n", 128 + signal.SIGINT)
@@ -71,6 +80,12 @@ def errors_for_people() -> Iterator[None]:
             time.sleep(0.5)  # the process that ended may be about to say why
             _end(
                 "\nError: another process of this run ended, or was killed. Run the same command to resume.\n",
+                1,
+            )
+        if is_timeout(error):
+            _end(
+                "\nError: a process has not come within --distributed.timeout-minutes. The warning above, and logs/, "
+                "say where each one stood. Run the same command to resume, or raise that limit if it was only slow.\n",
                 1,
             )
         _end(traceback.format_exc(), 1)

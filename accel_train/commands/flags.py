@@ -20,6 +20,7 @@ from accel_train.config.schema import Config
 from accel_train.config.task_lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
 from accel_train.config.traits import OF_LAUNCH, ONE_OFF, with_trait
 from accel_train.storage import layout, weight_sources
+from accel_train.storage.run_folder import read_record
 from accel_train.task import Task
 from accel_train.workflows.eval_only import weights_to_evaluate
 
@@ -36,6 +37,8 @@ def parse_command(
     given = _group_flags(arguments, Config())
     paths = [Path(path).expanduser() for path in given.pop("--config", [])]
     layers = [(path, read_config_file(path)) for path in paths]
+    for path, layer in layers if "--out" not in given else ():
+        _refuse_config_of_a_copy(path, layer)
     named = next(filter(None, [reference, *[layer.pop("recipe", None) for _, layer in reversed(layers)]]), None)
     stored = {}
     if "--eval-only" in given or any(layer.get("eval_only") for _, layer in layers):
@@ -64,6 +67,16 @@ def parse_command(
             raise UserError(f"In {path}: {error}") from None
     task, flags = _parse_flags(cls, base, task_values, [layer for _, layer in layers], given)
     return task, apply_layers(base, task.default_settings(), *(layer for _, layer in layers), flags)
+
+
+def _refuse_config_of_a_copy(path: Path, layer: Mapping[str, Any]) -> None:
+    """A copied run folder's config.yaml still names the original."""
+    out, own_id = Path(str(layer.get("out"))).expanduser(), read_record(path.parent).get("run_id")
+    if own_id and read_record(out).get("run_id") == own_id and not out.samefile(path.parent):
+        raise UserError(
+            f"{path} lies in a copy of the run in {out}, and its `out` still names that one. "
+            f"Add --out {path.parent} to train the copy, or --out {out} for the original."
+        )
 
 
 def _group_flags(arguments: list[str], base: Config) -> dict[str, list[str]]:

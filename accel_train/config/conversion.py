@@ -14,22 +14,7 @@ import yaml
 
 from accel_train.base.errors import UserError, no_match
 from accel_train.config.schema import Duration, Schedule
-
-
-class SettingsLoader(yaml.SafeLoader):
-    """Reads 1e-3 as a number, which YAML 1.1 does not, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in keys[:position]:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
-SettingsLoader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+from accel_train.config.yaml_reading import SettingsLoader, as_written, unspelt
 
 
 def flag_name(path: str) -> str:
@@ -56,7 +41,7 @@ def to_plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
-        return value
+        return unspelt(value)
     if isinstance(value, PurePath):
         return str(value)
     # An address would differ from launch to launch, and read as a changed setting.
@@ -98,7 +83,7 @@ def from_plain(kind: Any, value: Any, path: str) -> Any:
                 return choice
         raise no_match(flag_name(path), str(value), map(str, arguments))
     if kind is Any or not isinstance(origin, type):
-        return value
+        return value if path.startswith("phases") else unspelt(value)  # a phase's values get their types later
     if dataclasses.is_dataclass(origin):
         if isinstance(value, origin):
             return value
@@ -123,7 +108,7 @@ def _from_union(options: tuple[Any, ...], value: Any, path: str) -> Any:
         return None
     errors = []
     is_duration = options[:3] == typing.get_args(Duration)  # where a quoted number is still a number
-    for option in options if is_duration else sorted(options, key=lambda option: option is not type(value)):
+    for option in options if is_duration else sorted(options, key=lambda option: option is not type(unspelt(value))):
         try:
             return from_plain(option, value, path)
         except UserError as error:
@@ -150,9 +135,9 @@ def _from_scalar(kind: type, value: Any, path: str) -> Any:
     except (ValueError, OverflowError):
         pass
     if kind is str and isinstance(value, str | PurePath | int | float) and not isinstance(value, bool):
-        return str(value)
+        return as_written(value)
     if issubclass(kind, PurePath) and (is_number or isinstance(value, str | PurePath)):
-        return kind(str(value))
+        return kind(as_written(value))
     if kind is torch.dtype and isinstance(dtype := getattr(torch, str(value).removeprefix("torch."), None), kind):
         return dtype
     if kind not in (int, float) and isinstance(value, kind):

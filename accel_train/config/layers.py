@@ -11,11 +11,12 @@ import yaml
 
 from accel_train.base.atomic_files import check_format
 from accel_train.base.errors import UserError
-from accel_train.config.conversion import SettingsLoader, field_values, from_plain, public_fields, to_plain
+from accel_train.config.conversion import field_values, from_plain, public_fields, to_plain
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import task_reference
 from accel_train.config.traits import INTERVAL, LENGTH, ONE_OFF, with_trait
 from accel_train.config.validation import validate
+from accel_train.config.yaml_reading import SettingsLoader
 from accel_train.task import Task
 
 CONFIG_FORMAT = 1

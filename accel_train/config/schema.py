@@ -15,6 +15,7 @@ from accel_train.config.traits import (
     NOT_NEGATIVE,
     OF_LAUNCH,
     ONE_OFF,
+    PER_MACHINE,
     PICKS_BEST,
     POSITIVE,
     WHOLE_RUN,
@@ -165,7 +166,7 @@ class LogConfig:
 
     every: Annotated[int, POSITIVE] = 10
     """Steps between records of the training metrics."""
-    level: Literal["debug", "info", "warning"] = "info"
+    level: Annotated[Literal["debug", "info", "warning"], PER_MACHINE] = "info"
     """Least level of the lines that are printed. The log files hold every level."""
     gradients_every: Annotated[int | None, POSITIVE] = None
     """Steps between analyses of each loss term's gradient."""
@@ -197,7 +198,7 @@ class TrackConfig:
     """The tracker's project."""
     entity: str | None = None
     """The Weights & Biases user or team."""
-    name: str | None = None
+    name: Annotated[str | None, PER_MACHINE] = None
     """The run's name. None: that of its folder."""
     artifacts: Literal["none", "final", "all"] = "final"
     """What Weights & Biases stores: nothing, the best and the final model, or every checkpoint too."""
@@ -220,11 +221,13 @@ class DistributedConfig:
     backend: Annotated[str | None, FREE] = None
     """The torch.distributed backend. None: nccl on GPUs, gloo on CPUs."""
     timeout_minutes: Annotated[float, POSITIVE, FREE] = 30.0
-    """How long a process waits for the others."""
+    """How long a process waits for the others within a step. Data, evaluation and exports may take any time."""
     shard: Annotated[bool, FREE] = False
     """Shard parameters, gradients and optimizer state with FSDP2. An FSDP launch config turns this on."""
     shard_modules: Annotated[tuple[str, ...], FREE] = ()
     """Class names of the modules that are gathered one at a time. Empty: the members of each ModuleList."""
+    exact_sum: bool = False
+    """Add gradients in a fixed order: the same bits on 1, 2, 4, 8... processes. Needs a micro-batch size."""
 
 
 @dataclass(frozen=True)
@@ -235,7 +238,7 @@ class CudaConfig:
     """Use TF32 for float32 products and convolutions. Off: torch's own settings stay."""
     cudnn_benchmark: bool = False
     """Let cuDNN time its algorithms; for inputs of a fixed shape."""
-    allocator: Annotated[str | None, FREE] = None
+    allocator: Annotated[str | None, FREE, PER_MACHINE] = None
     """Settings of the allocator, like expandable_segments:True."""
 
 
@@ -257,7 +260,7 @@ class Phase:
 class Config:
     """The settings of a run. A copy of the loop may subclass it, for flags of its own."""
 
-    out: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH] = None
+    out: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH, PER_MACHINE] = None
     """The run folder; if it holds a run, that run goes on. May contain {time}. None: runs/<task>."""
     steps: Annotated[int | None, POSITIVE, LENGTH] = None
     """Length in optimizer steps. With no length at all: 1000."""
@@ -271,7 +274,7 @@ class Config:
     """Samples per forward pass. auto: the most that fit. None: the batch over the processes, or the run's own."""
     seed: Annotated[int, NOT_NEGATIVE] = 0
     """Seed of the weights, the order of samples and every random draw."""
-    workers: Annotated[int, NOT_NEGATIVE, FREE, OF_LAUNCH] = 0
+    workers: Annotated[int, NOT_NEGATIVE, FREE, OF_LAUNCH, PER_MACHINE] = 0
     """Loader processes per training process."""
     precision: Literal["no", "bf16", "fp16"] | None = None
     """Mixed precision. None: the launch config's."""
@@ -289,7 +292,7 @@ class Config:
     """Globs of modules or parameters that stay as they are, batch-norm statistics included."""
     ema_decay: float | None = None
     """Keep an exponential moving average (EMA) of the weights, and use it for evaluation and export."""
-    init_from: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH] = None
+    init_from: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH, PER_MACHINE] = None
     """Start from these weights: a run, a Hugging Face folder, a safetensors file, or a .pt or .pth state dict."""
     init_strict: Annotated[bool, FREE, OF_LAUNCH] = True
     """Refuse weights that do not fit exactly. Off: load what fits and list the rest."""
@@ -305,7 +308,7 @@ class Config:
     """Take a step, evaluate, visualise, save and reload, and keep nothing."""
     profile: Annotated[bool, FREE] = False
     """Write a torch.profiler trace of a few steps to logs/."""
-    note: Annotated[str | None, FREE] = None
+    note: Annotated[str | None, FREE, PER_MACHINE] = None
     """Your own words, kept with the run."""
     last_phase: Annotated[str | None, FREE, WHOLE_RUN] = None
     """End the run after the phase of this name."""

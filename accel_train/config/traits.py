@@ -17,9 +17,22 @@ class Trait(enum.Enum):
     INTERVAL = "an interval in one unit; it replaces the others of its group"
     WHOLE_RUN = "no phase may set it"
     OF_LAUNCH = "belongs to a machine or a folder, so --eval-only does not take it from a stored run"
+    PER_MACHINE = "may differ between the processes of one launch"
 
 
-POSITIVE, NOT_NEGATIVE, FREE, PICKS_BEST, COMPARED_APART, ONE_OFF, LENGTH, INTERVAL, WHOLE_RUN, OF_LAUNCH = Trait
+(
+    POSITIVE,
+    NOT_NEGATIVE,
+    FREE,
+    PICKS_BEST,
+    COMPARED_APART,
+    ONE_OFF,
+    LENGTH,
+    INTERVAL,
+    WHOLE_RUN,
+    OF_LAUNCH,
+    PER_MACHINE,
+) = Trait
 
 _ANNOTATIONS: dict[type, dict[str, Any]] = {}
 

@@ -39,6 +39,14 @@ class StreamReader:
         self.cursor, self.position, self.device = cursor, cursor[1], device
         self.samples: Iterator[Any] | None = None
 
+    def replay(self, position: int, parts: int) -> Iterator[float]:
+        """Read and drop what lies before `position`, and yield the share that is done after each of `parts`."""
+        start = self.position
+        for part in range(1, parts + 1):
+            while self.position < start + (position - start) * part // parts:
+                self._next()
+            yield part / parts
+
     def take(self, position: int) -> list[Any]:
         """The chunk that begins at `position`. What lies before it is read and dropped."""
         while self.position < position:

@@ -2,8 +2,9 @@
 
 import itertools
 import logging
+import time
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from accel_train.data.workers import load_in_order
 from accel_train.task import Task, defines
 
 log = logging.getLogger(__name__)
+REPLAY_REPORTS, SECONDS_BETWEEN_LINES = 200, 3.0
 
 
 class MicroBatch(NamedTuple):
@@ -47,10 +49,12 @@ class MicroBatch(NamedTuple):
 class LoadedStep:
     micro_batches: list[MicroBatch]
     cursors: dict[int, Cursor]
+    replayed: float | None = None
+    """In place of a step: how far a resume has read the stream again."""
 
     def pinned(self, gpu: int) -> "LoadedStep":
         with torch.cuda.device(gpu):  # a new thread starts on the first GPU, and would take memory there
-            return LoadedStep([micro._replace(batch=pinned(micro.batch)) for micro in self.micro_batches], self.cursors)
+            return replace(self, micro_batches=[m._replace(batch=pinned(m.batch)) for m in self.micro_batches])
 
 
 class TrainLoader:
@@ -128,7 +132,14 @@ class TrainLoader:
         ahead, self._ahead = self._ahead, None
         if isinstance(ahead, Exception):
             raise ahead
-        return ahead or next(loaded)
+        step, last_line = ahead or next(loaded), None
+        while step.replayed is not None:
+            last_line = last_line or time.monotonic()
+            if time.monotonic() - last_line > SECONDS_BETWEEN_LINES:
+                last_line = time.monotonic()
+                log.info(f"Reading the stream up to where it stood: {step.replayed:.0%}")
+            step = next(loaded)
+        return step
 
     def load_ahead(self, step: int) -> None:
         """Load the step after this one now, while the device still works. Workers do that by themselves."""
@@ -150,7 +161,7 @@ class TrainLoader:
 
     def _produce(self, first_step: int, worker: int, workers: int) -> Iterator[LoadedStep]:
         steps = itertools.count(first_step + worker, workers)
-        return self._indexed_steps(steps) if self.stream is None else self._streamed_steps(steps)
+        return self._indexed_steps(steps) if self.stream is None else self._streamed_steps(steps, first_step > 0)
 
     def _indexed_steps(self, steps: Iterator[int]) -> Iterator[LoadedStep]:
         for step in steps:
@@ -192,7 +203,7 @@ class TrainLoader:
             dataset.set_epoch(epoch)
             self.epochs_set[id(dataset)] = epoch
 
-    def _streamed_steps(self, steps: Iterator[int]) -> Iterator[LoadedStep]:
+    def _streamed_steps(self, steps: Iterator[int], is_resumed: bool) -> Iterator[LoadedStep]:
         assert self.stream is not None
         reader, size = None, self.split.micro_batch_size
         for step in steps:
@@ -209,6 +220,9 @@ class TrainLoader:
                 position = self.split.first_position(step, number)
                 if self.shards > 1:
                     position = (step // self.lanes * self.split.accumulation + own) * size
+                if is_resumed:  # each worker reports equally often, so they stay in turn
+                    is_resumed = False
+                    yield from (LoadedStep([], {}, share) for share in reader.replay(position, REPLAY_REPORTS))
                 batch = self.task.collate_samples(reader.take(position))
                 micro_batches.append(MicroBatch(number, batch, [("stream", list(range(position, position + size)))]))
             yield LoadedStep(micro_batches, {lane: reader.cursor})

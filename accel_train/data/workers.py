@@ -20,6 +20,7 @@ import torch
 
 from accel_train.base.errors import UserError
 from accel_train.base.torch_private import ExceptionWrapper
+from accel_train.data.transport import pickled
 from accel_train.runtime.signals import STOP_SIGNALS
 from accel_train.runtime.threads import using_threads
 
@@ -126,7 +127,7 @@ def _serve(produce: Produce[Any], number: int, count: int, pipe: Connection, par
     with suppress(EOFError, ConnectionError):  # the parent is gone
         try:
             for sent, item in enumerate(produce(number, count), start=1):
-                pipe.send(item)
+                pipe.send_bytes(pickled(item))
                 if sent >= PREFETCH:
                     pipe.recv()
             pipe.send(None)

@@ -21,6 +21,7 @@ from accel_train.model.weight_loading import explain_left_out, load_weights
 from accel_train.runtime.shards import gathered, placed_like
 from accel_train.storage import checkpoints as store
 from accel_train.storage import layout
+from accel_train.storage.run_folder import set_aside
 from accel_train.storage.weights import load_tensors, model_tensors, read_weights, save_weights_in_turn
 from accel_train.task import defines
 
@@ -134,7 +135,7 @@ def _match_file_to_state(run: Run, own: Mapping[str, Any], constant: Mapping[str
     source = run.folder / layout.CHECKPOINTS / store.checkpoint_name(step)
     if not source.exists() or store.find_damage(source):
         log.warning(f"The best weights, of step {step}, are lost with {source}. The search starts again.")
-        path.unlink(missing_ok=True)
+        set_aside(run.folder, [layout.BEST_MODEL], "best")
         return False
     checkpoint = store.open_checkpoint(source)
     stored = checkpoint.evaluation_weights(with_ema=not best_is_raw(run.config.eval))

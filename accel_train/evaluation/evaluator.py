@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from accel_train.base.batches import first_samples
+from accel_train.base.batches import some_samples
 from accel_train.config.best_metric import key_of_best
 from accel_train.config.mailbox import Validation
 from accel_train.context import Run
@@ -17,6 +17,7 @@ from accel_train.evaluation.measuring import batches_of, marked_raw, measure, mo
 from accel_train.model.ema import Ema
 from accel_train.model.evaluation_weights import evaluation_weights
 from accel_train.model.exporting import export_weights
+from accel_train.model.replicas import require_equal_replicas
 from accel_train.reporting.reporter import Reporter
 from accel_train.task import defines
 
@@ -56,13 +57,12 @@ class ModelEvaluator:
             self._loss_terms = set() if defines(run.task, "metrics") else set(metrics)
             return metrics | ({} if run.ending.signal else model_metrics(run, self._model))
 
+        require_equal_replicas(run, self._model)
         metrics = self._score(score, run.data.val)
         if not run.ending.signal:
             run.state.validated_step = run.state.step
-        if metrics and run.config._mailbox:
-            run.config._mailbox.validations.append(
-                Validation(run.state.logged_step, metrics)
-            )  # which the loop may add to
+        if metrics and run.config._mailbox:  # the same dict, which the loop may add to
+            run.config._mailbox.validations.append(Validation(run.state.logged_step, metrics))
         return metrics
 
     def keep_if_best(self, metrics: Mapping[str, float]) -> bool:
@@ -115,7 +115,9 @@ class ModelEvaluator:
             with run.clock.paused(), inference(run, self._model), independently(run), run.accelerator.autocast():
                 if run.peers.is_main:
                     run.seed("draw")
-                    few = first_samples(batch, run.config.media.samples, run.loader.size_of_last(run.state.step - 1))
+                    few = some_samples(
+                        batch, slice(run.config.media.samples), run.loader.size_of_last(run.state.step - 1)
+                    )
                     self._reporter.log_media("train", run.task.visualize(self._model, few))
 
     def final_weights(self) -> AbstractContextManager[None]:

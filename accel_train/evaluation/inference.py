@@ -33,7 +33,8 @@ def inference(run: Run, model: nn.Module) -> Iterator[None]:
 def independently(run: Run) -> Iterator[None]:
     """Collective at its ends. Within it, each process may call the task any number of times, or not at all."""
     root = run.built.sharded_root
-    with nullcontext() if root is None else gathering_on_demand(root, run.peers), run.peers.alone():
+    gathering = nullcontext() if root is None else gathering_on_demand(root, run.peers)
+    with run.peers.failing_together(), gathering, run.peers.alone():
         yield
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -97,11 +98,16 @@ def measure(
     with closing(batches.of_process(rank, count, run.config.workers)) as loaded, watch:
         rest = evaluate((batch for batch in loaded if batch.number >= len(first)), is_own)
 
-    everyone = peers.gather((run.signals.received, (first if peers.is_main else []) + (rest if is_own else [])))
+    own = (first if peers.is_main else []) + (rest if is_own else [])
+    # A tensor takes thirty times as long to pickle as an array.
+    everyone = peers.gather(
+        (run.signals.received, _converted(own, torch.Tensor, _as_array) if peers.count > 1 else own)
+    )
     if signal := max(received for received, _ in everyone):
         run.ending.stop(signal)
         return None
     rows = sorted((row for _, own in everyone for row in own), key=lambda row: row.number)
+    rows = _converted(rows, np.ndarray, torch.from_numpy) if peers.count > 1 else rows
     if not rows:
         raise UserError(f"The {batches.name} set is empty. Check the path and the filters in build_data.")
     values = [row.values for row in rows]
@@ -109,6 +115,17 @@ def measure(
         _summarized(run, batches.name, values) if defines(run.task, "metrics") else term_metrics(run, values, progress)
     )
     return Measured({f"{batches.name}/{key}": value for key, value in metrics.items()}, rows)
+
+
+def _converted(rows: list[Row], kind: type, convert: Callable[[Any], Any]) -> list[Row]:
+    return [
+        Row(number, indices, {name: convert(value) if type(value) is kind else value for name, value in values.items()})
+        for number, indices, values in rows
+    ]
+
+
+def _as_array(tensor: torch.Tensor) -> Any:
+    return tensor.numpy(force=True) if tensor.layout == torch.strided else tensor
 
 
 def _rows(
@@ -164,7 +181,7 @@ def _batch_terms(run: Run, model: nn.Module, embeddings: list[dict[str, Any]], p
 def _summarized(run: Run, name: str, batches: list[dict[str, Any]]) -> dict[str, float]:
     """Collective. Every process has every value, so a metric object's own sum over processes would count each again."""
     seed_generators(derive_key(run.config.seed, "summarize", name), run.accelerator.device)
-    with run.peers.alone():
+    with run.peers.failing_together(), run.peers.alone():
         own = as_numbers("summarize", run.task.summarize(join_batches(batches)))
     first, *others = run.peers.gather(own)
     differing = [key for key, value in first.items() if not all(_agree(value, other.get(key)) for other in others)]

@@ -50,6 +50,11 @@ def refuse_what_cannot_be_saved(run: Run, prepared: Prepared) -> None:
             "A second prepared optimizer does not work with --precision fp16: Accelerate would unscale its gradients "
             "twice. Use bf16, or return both optimizers from the task's build_optimizer."
         )
+    if run.config.distributed.exact_sum and prepared.by_kind["optimizers"]:
+        raise UserError(
+            "--distributed.exact-sum does not cover a second prepared optimizer. Make its parameters part of the "
+            "task's model, and return both optimizers from build_optimizer."
+        )
     if given_to(run.accelerator, "dataloaders"):
         log.warning(
             "A DataLoader that the loop has prepared starts from its beginning at each resume: its place is not saved."

@@ -5,6 +5,8 @@ import logging
 import os
 from functools import partial
 
+import torch
+
 from accel_train.base.atomic_files import sha256
 from accel_train.base.errors import UserError
 from accel_train.base.hazards import warn_of
@@ -15,9 +17,10 @@ from accel_train.config.durations import in_steps
 from accel_train.config.layers import describe, tasks_defaults
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import is_same_task, task_file, warn_of_misspelt_methods
-from accel_train.context import Run, RunState
+from accel_train.context import Clock, Run, RunState
 from accel_train.data.splits import Splits, check_splits
 from accel_train.data.train_loader import TrainLoader
+from accel_train.lifecycle.agreement import agreed_prints, require_same
 from accel_train.lifecycle.launching import Launch
 from accel_train.storage import weight_sources
 from accel_train.storage.records import Identity
@@ -53,6 +56,11 @@ def assemble(task: Task, launched: Launch, earlier: Identity | None) -> Run:
     )
     if loader.lists:
         identity["micro_batches"] = split.micro_batches
+    identity["prints"] = agreed_prints(data, loader, accelerator.device, peers, earlier)
+    if loader.shards > 1:
+        require_same({"--workers": config.workers}, peers, "A stream that shards itself needs the same on all.")
+    if config.distributed.exact_sum and accelerator.device.type == "cpu":
+        identity["threads"] = torch.get_num_threads()
     resolve = partial(in_steps, total_steps=steps, steps_in=loader.steps_in)
     options = {"lr": resolve(config.optim.lr_schedule, "--optim.warmup")}
     for name, schedule in config.optim.schedules.items():
@@ -72,6 +80,7 @@ def assemble(task: Task, launched: Launch, earlier: Identity | None) -> Run:
         total_steps=steps,
         option_schedules=options,
         loss_schedules={term: resolve(s, f"--loss-schedules {term}") for term, s in config.loss_schedules.items()},
+        clock=Clock(launched.turns.watchdog),
         state=RunState(first_step=phase.first_step, seen_terms=phase.seen_terms) if phase else RunState(),
     )
 
@@ -81,6 +90,7 @@ def _build_data(task: Task, launched: Launch, is_new: bool) -> Splits:
     seed_generators(derive_key(config.data_seed, "data"), launched.accelerator.device)
     before = generator_states()
     data = check_splits(task, peers.local_main_first(task.build_data))
+    launched.turns.signals.take_back()
     if any(lengths != data.lengths() for lengths in peers.gather(data.lengths())):
         raise UserError("build_data gave sets of different lengths on different processes. Give each the whole data.")
     if is_new and config.init_from and (data.val or data.test) and generator_states() != before:

@@ -1,10 +1,12 @@
 """Take a snapshot between two steps, and write it while training goes on."""
 
+import itertools
 import logging
 import shutil
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -19,12 +21,15 @@ from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
 from accel_train.evaluation.best_model import restore_best_file
 from accel_train.lifecycle import accelerator_state
+from accel_train.lifecycle.process_state import load_process_state, process_state
 from accel_train.model.ema import Ema
 from accel_train.model.evaluation_weights import evaluation_weights
 from accel_train.model.left_out import without
-from accel_train.model.snapshots import back_on_device, on_device_marks, snapshot, switches
+from accel_train.model.replicas import require_equal_replicas
+from accel_train.model.snapshots import snapshot, switches
 from accel_train.optim.combined import unwrapped
 from accel_train.reporting.reporter import Reporter
+from accel_train.runtime.collectives import is_lost_peer, is_timeout
 from accel_train.runtime.prepared import Prepared, is_prepared
 from accel_train.storage import checkpoints as store
 from accel_train.storage import layout
@@ -33,10 +38,12 @@ from accel_train.storage.plain_pickles import load_pickle, write_pickle
 from accel_train.storage.records import Manifest
 from accel_train.storage.run_folder import update_record
 from accel_train.storage.weights import WeightsInfo, model_tensors, write_tensors
-from accel_train.task import defines
+from accel_train.training.guard import skips_in_a_row
 
 log = logging.getLogger(__name__)
 
+SECONDS_TO_FAIL_TOGETHER = 3.0
+_launches = itertools.count()
 Writers = dict[str, Callable[[Path], None]]
 
 
@@ -54,13 +61,13 @@ class Checkpoints:
         self._saved_step = run.state.step
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
-        self._abandoned = threading.Event()
+        self._abandoned, self._launch = threading.Event(), next(_launches)
         self._mirror = Mirror(run.config, self._folder, run.state.first_step) if run.peers.is_main else None
 
     @property
     def has_failed(self) -> bool:
-        """Whether the last checkpoint could not be written. The next `save` or `wait` raises why."""
-        return self._failure is not None
+        """Whether the last checkpoint or record could not be written. The next `save` or `wait` raises why."""
+        return (self._failure or self._run.trace.failure) is not None
 
     def restore(self) -> None:
         """Bring the state, the logs and the best model back to the newest checkpoint, or to the start. Collective.
@@ -80,7 +87,7 @@ class Checkpoints:
             )
         prepared = run.trace.prepared = Prepared(run.accelerator)
         accelerator_state.refuse_what_cannot_be_saved(run, prepared)  # now, and not at the first save
-        self._process_state()
+        process_state(run, self._model)
         if checkpoint:
             self._optimizer.restore(checkpoint.sharded("optimizer") or load_pickle(checkpoint.path / store.OPTIMIZER))
             accelerator_state.load_accelerator_state(run, prepared, checkpoint)
@@ -89,25 +96,13 @@ class Checkpoints:
         self._reporter.open()
         restore_best_file(run, self._model)
         run.cleanup.callback(self._close)
+        run.cleanup.push(self._save_after_error)
         if self._mirror and checkpoint:
             self._mirror.catch_up()
 
-    def _process_state(self) -> dict[str, Any]:
-        run = self._run
-        if defines(run.task, "state_dict") and not defines(run.task, "load_state_dict"):
-            raise UserError("The task has state_dict but no load_state_dict, so a resume would lose that state.")
-        state = run.task.state_dict()
-        task = {"task": snapshot(state, "The task's state_dict()"), "task_on_device": on_device_marks(state)}
-        return task | {"loader": run.loader.state_dict()} | self._reporter.state_dict()
-
     def _load_process_state(self, processes: list[dict[str, Any]]) -> None:
-        run = self._run
-        is_same_count = len(processes) == run.peers.count
-        own = processes[run.peers.rank if is_same_count else 0]
-        if defines(run.task, "load_state_dict") and own["task"]:
-            run.task.load_state_dict(back_on_device(own["task"], own.get("task_on_device", []), run.accelerator.device))
-        run.loader.load_state_dict(own["loader"], run.state.step)
-        windows = [own] if is_same_count else processes if run.peers.is_main else []
+        own, peers = load_process_state(self._run, self._model, processes), self._run.peers
+        windows = [own] if len(processes) == peers.count else processes if peers.is_main else []
         self._reporter.load_state_dict(own, [process["window"] for process in windows])
 
     def save(self) -> None:
@@ -118,16 +113,27 @@ class Checkpoints:
         run, state, prepared = self._run, self._run.state, self._run.trace.prepared
         if prepared is None:
             raise UserError("The loop calls checkpoints.save() before checkpoints.restore().")
-        self.wait()
+        self._wait()
         self._reporter.terms.pool()
-        if run.config.checkpoint.never or state.step == self._saved_step:
-            return
+        if not (run.config.checkpoint.never or state.step == self._saved_step):
+            self._start(prepared)
+        if any(run.peers.gather(run.trace.failure)):
+            self.wait()
+
+    def _start(self, prepared: Prepared) -> None:
+        run, state = self._run, self._run.state
         if run.trace.finite_step == state.step:
             raise UserError(
                 "The loop calls checkpoints.save() within a step, so a resume would take that step twice. "
                 "Call it after run.state.step has risen, or ask for it with step.request_save()."
             )
         prepared.refuse_latecomers()
+        require_equal_replicas(run, self._model)
+        if run.peers.is_main and not (run.folder / layout.LOCK).exists():
+            run.trace.failure = UserError(
+                f"The run folder {run.folder} was moved or deleted while the run trained. Step {state.logged_step} is "
+                "saved in a new folder of that name, and the same command resumes from there."
+            )
         self._saved_step = state.step
         path = self._folder / store.checkpoint_name(state.logged_step)
         try:
@@ -135,7 +141,9 @@ class Checkpoints:
         except OSError as error:
             self._fail(path, error)
         # Also the point after which the main process may count on the others' files of `save_state`.
-        failures, processes = zip(*run.peers.gather((self._failure, self._process_state())), strict=True)
+        run.peers.wait()
+        own = process_state(run, self._model) | self._reporter.state_dict()
+        failures, processes = zip(*run.peers.gather((self._failure, own)), strict=True)
         if failure := next(filter(None, failures), None):
             shutil.rmtree(partial_path(path), ignore_errors=True)
             raise failure
@@ -144,7 +152,6 @@ class Checkpoints:
         if run.peers.is_main:
             manifest = self._manifest(info, prepared)
             writers[store.PROCESSES] = partial(write_pickle, list(processes))
-            writers[layout.HISTORY] = partial(self._reporter.history.copy_records, manifest["history"])
         if not threading.main_thread().is_alive():  # a generator left open: at exit, Python starts no thread
             self._write(path, writers, manifest)
         elif writers:
@@ -200,9 +207,11 @@ class Checkpoints:
                 writers.pop(name)(folder / name)  # popped, to free each copy once it is on the disk
             if manifest is None:
                 return
+            known = self._reporter.history.store(manifest["history"], folder)
             self._await_shards(folder, manifest["shards"])
-            store.commit(path, manifest)
-            update_record(run.folder, has_had_checkpoint=True)
+            store.commit(path, manifest, known)
+            self._reporter.history.previous = path
+            update_record(run.folder, run_id=run.run_id, has_had_checkpoint=True)
             store.thin_out(self._folder, run.config.checkpoint, run.state.first_step)
             log.debug(f"Saved {path}")
             self._reporter.trackers.add_checkpoint(path)
@@ -229,18 +238,44 @@ class Checkpoints:
 
     def wait(self) -> None:
         """Wait until the last checkpoint is whole, and raise its failure. Collective."""
+        self._wait()
+        if failure := self._run.peers.gather(self._run.trace.failure)[0]:
+            raise failure
+
+    def _wait(self) -> None:
         peers = self._run.peers
         if self._thread and not peers.is_main:
             self._thread.join()
+        peers.wait()
         failures = peers.gather(self._failure)  # first the others': the main process may be waiting for their shards
         if any(failures):
             self._abandoned.set()
         if self._thread:
             self._thread.join()
         self._thread = None
+        peers.wait()
         for failure in (*failures, *peers.gather(self._failure)):
             if failure:
                 raise failure
+
+    def _save_after_error(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """An error between two steps, as in evaluation or pictures, leaves good steps behind. It is raised after."""
+        run, state = self._run, self._run.state
+        if not isinstance(error, Exception) or is_lost_peer(error) or is_timeout(error):
+            return
+        if not run.trace.is_between_steps or run.config.checkpoint.never or state.step == self._saved_step:
+            return
+        with suppress(Exception):  # the first error is the one to tell
+            if (
+                run.peers.do_all_arrive(f"failed/{self._launch}", SECONDS_TO_FAIL_TOGETHER)
+                and skips_in_a_row(state) < 2
+            ):
+                if not any(n.startswith("val/") and at == state.logged_step for n, at in state.metric_steps.items()):
+                    state.validated_step = None  # its metrics have not been logged, so the resume validates again
+                self.save()
+                self.wait()
+                run.ending.is_saved_after_error = True
+                log.info(f"Step {state.logged_step} is saved. Mend the error below, and the same command resumes.")
 
     def _close(self) -> None:
         """Whatever ended the run, a checkpoint that is on its way is worth finishing."""

@@ -5,12 +5,14 @@ import typing
 from contextlib import suppress
 from typing import Any
 
-from accel_train.base.errors import UserError
+from accel_train.base.errors import UserError, shortlist
 from accel_train.base.name_globs import matches
 from accel_train.config.conversion import flag_name, flatten, from_plain, public_fields, to_plain
 from accel_train.config.layers import HIDDEN, LENGTHS
 from accel_train.config.schema import DEFAULT_STEPS, Config
 from accel_train.config.traits import COMPARED_APART, FREE, LENGTH, ONE_OFF, PICKS_BEST, annotations_of, with_trait
+from accel_train.data.sample_prints import differing
+from accel_train.lifecycle.agreement import SORT
 from accel_train.lifecycle.loop_source import describe_change
 from accel_train.storage.records import Identity
 
@@ -76,6 +78,10 @@ def review(old: Identity, new: Identity, folder: object, config: Config) -> list
         was, now = old["data"].get(name, "no"), new["data"].get(name, "no")
         if was != now:
             refused.append(f"the length of the {name} data: {was} -> {now} samples")
+    if not refused and (names := differing(old.get("prints", {}), new.get("prints", {}))):
+        refused.append(f"the data: {shortlist(names, 4)}. {SORT}")
+    if "threads" in old and "threads" in new and old["threads"] != new["threads"]:
+        refused.append(f"OMP_NUM_THREADS, on which exact sums depend: {old['threads']} -> {new['threads']}")
     lengths = " -> ".join("--{} {}".format(*length_of(identity["settings"])) for identity in (old, new))
     if is_longer(old, new):
         notices.append(f"the run is longer ({lengths}), so its schedules are stretched from here on.")

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from accel_train.base import launcher
 from accel_train.base.atomic_files import scratch_folder, unused_path
 from accel_train.base.errors import Interrupted, UserError
 from accel_train.context import Run
@@ -35,7 +36,9 @@ def announce_stop(run: Run) -> None:
     notes = " without --fresh" if run.config.fresh else ""
     message = f"at step {run.state.logged_step}; {kept}. To resume, run the same command{notes} (--out {run.top})."
     if number := run.ending.signal:
-        cause = "The launcher is gone" if number == signal.SIGHUP else signal.Signals(number).name
+        cause = (
+            "The launcher is gone" if number == signal.SIGHUP and launcher.is_gone() else signal.Signals(number).name
+        )
         raise Interrupted(number, f"{cause}: stopped {message}")
     if run.config._is_trial:
         return

@@ -11,14 +11,16 @@ from accelerate import Accelerator
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import check_task_class, task_name
 from accel_train.config.validation import validate
+from accel_train.lifecycle.agreement import require_same_settings, require_shared_folder
 from accel_train.reporting.trackers import check_trackers
 from accel_train.runtime.accelerator import make_accelerator, set_up_torch
 from accel_train.runtime.collectives import Peers
 from accel_train.runtime.guest import Guest
 from accel_train.runtime.logs import Logs
 from accel_train.runtime.signals import StopSignals
-from accel_train.runtime.threads import share_of_cores, using_threads
+from accel_train.runtime.threads import threads_for, using_threads
 from accel_train.runtime.turns import Turns
+from accel_train.runtime.watchdog import Watchdog
 from accel_train.storage.run_folder import locked
 from accel_train.task import Task
 
@@ -35,6 +37,7 @@ class Launch:
 
     def lock_folder(self) -> None:
         self.peers.on_main(lambda: self.cleanup.enter_context(locked(self.folder)))
+        require_shared_folder(self.folder, self.peers)
 
 
 def output_folder(task: Task, config: Config) -> Path:
@@ -50,14 +53,17 @@ def launch(task: Task, config: Config) -> Iterator[Launch]:
         signals = StopSignals()
         cleanup.enter_context(signals.listening())
         guest = cleanup.enter_context(Guest())
-        cleanup.enter_context(using_threads(share_of_cores()))
+        cleanup.enter_context(using_threads(threads_for(config)))
         accelerator = make_accelerator(config, guest)
         peers = Peers(config)
         set_up_torch(config, accelerator.device, guest)
         logs = cleanup.enter_context(Logs(config, peers.rank))
+        watchdog = Watchdog(peers, signals, logs, config.distributed.timeout_minutes)
+        cleanup.enter_context(watchdog.watching())
+        require_same_settings(task, config, peers)
         now = peers.on_main(lambda: time.strftime("%Y%m%d-%H%M%S"))
         folder = Path(str(output_folder(task, config)).replace("{time}", now))
         config = dataclasses.replace(config, out=folder, precision=accelerator.mixed_precision)
         if config._mailbox and not (config._phase or config._is_trial):
             config._mailbox.folder = folder
-        yield Launch(config, folder, accelerator, peers, Turns(guest, signals, logs), cleanup)
+        yield Launch(config, folder, accelerator, peers, Turns(guest, signals, logs, watchdog), cleanup)

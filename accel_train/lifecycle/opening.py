@@ -3,16 +3,17 @@
 import dataclasses
 import inspect
 import logging
-import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 
-from accel_train.base.errors import UserError
+from accel_train.base.errors import Interrupted, UserError
 from accel_train.config.layers import describe
 from accel_train.config.schema import Config
 from accel_train.context import Run, RunState
 from accel_train.evaluation.best_model import adapt_to_launch
 from accel_train.lifecycle import compatibility
+from accel_train.lifecycle.agreement import require_same
 from accel_train.lifecycle.assembling import assemble, warn_of_launchers_accumulation
 from accel_train.lifecycle.launching import launch
 from accel_train.lifecycle.loop_source import LoopSource, loop_source
@@ -45,8 +46,10 @@ def _opened(task: Task, config: Config, loop: LoopSource) -> Iterator[Run]:
     try:
         with launch(task, config) as launched, explained(launched.config) as faults:
             config, folder, peers = launched.config, launched.folder, launched.peers
+            require_same({"the checksum of the loop": loop.identity["checksum"]}, peers, "Give all the same code.")
             launched.lock_folder()
             own = checksums_of_shards(folder / layout.CHECKPOINTS, peers.rank, peers.count)
+            peers.wait()
             checksums = {path: checksum for part in peers.gather(own) for path, checksum in part.items()}
             origin = peers.on_main(lambda: find_origin(config, folder, describe(task, config), checksums))
             if origin.identity:  # before the data is read, which may take long
@@ -65,7 +68,7 @@ def _opened(task: Task, config: Config, loop: LoopSource) -> Iterator[Run]:
                 draft, identity=identity, run_id=run_id, is_finished=found.is_finished, names_in_loop=loop.names
             )
             if not run.is_finished:
-                _require_shared_folder(run)
+                run.cleanup.push(partial(_leave_together, run))
                 if config.micro_batch_size == "auto":  # for a launch that is killed before its first checkpoint
                     peers.on_main(lambda: update_record(folder, micro_batch_size=identity["micro_batch_size"]))
                 launched.turns.logs.write_to(run.top / layout.LOGS)
@@ -83,12 +86,12 @@ def _opened(task: Task, config: Config, loop: LoopSource) -> Iterator[Run]:
         raise
 
 
-def _require_shared_folder(run: Run) -> None:
-    for _ in range(100):  # a network file system may show a new file late
-        if all(run.peers.gather(read_record(run.folder).get("run_id") == run.run_id)):
-            return
-        time.sleep(0.3)
-    raise UserError(f"Not every process sees {run.folder}. On several machines, put --out on a shared file system.")
+def _leave_together(run: Run, kind: object, error: BaseException | None, traceback: object) -> None:
+    """A launcher ends all processes once one has left, and the first may still be uploading."""
+    is_orderly = error is None or (isinstance(error, Interrupted) and run.is_stopping)
+    if (is_orderly and (run.is_stopping or run.ending.is_complete)) or run.ending.is_saved_after_error:
+        with suppress(RuntimeError):  # one has been killed meanwhile
+            run.peers.wait()
 
 
 def _resumed_state(run: Run, checkpoint: Checkpoint) -> RunState:

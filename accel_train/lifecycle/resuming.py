@@ -1,11 +1,12 @@
 """Decide, on the main process, where a launch starts; then make the run folder match that point."""
 
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from accel_train.base.atomic_files import scratch_folder, write_text
+from accel_train.base.atomic_files import scratch_folder, sha256, write_text
 from accel_train.base.errors import UserError
 from accel_train.config.layers import to_yaml
 from accel_train.config.schema import Config
@@ -59,9 +60,21 @@ def find_origin(
 
 def has_gone_back(config: Config, record: RunRecord, settings: dict[str, Any]) -> bool:
     """Whether this very command has carried out its --resume already."""
-    source, earlier = record.get("resumed_from") or (None, settings)
     assert config.resume
-    return source == str(config.resume.resolve()) and not compatibility.changed_settings(earlier, settings, config)
+    if "resumed_from" not in record:
+        return False
+    path, earlier, *checksum = record["resumed_from"]
+    # The project may have moved since: a checkpoint is known by its contents or, once it is gone, by its path.
+    _, _, now = resumed_from(config.resume, settings)
+    is_same_path = path == str(config.resume.resolve()) or path.endswith(f"/{os.path.normpath(config.resume)}")
+    is_same = checksum == [now] if checksum and now else is_same_path
+    return is_same and not compatibility.changed_settings(earlier, settings, config)
+
+
+def resumed_from(checkpoint: Path, settings: dict[str, Any]) -> list[Any]:
+    """The entry of `run.json` for a --resume."""
+    checksums = checkpoint / store.CHECKSUMS
+    return [str(checkpoint.resolve()), settings, sha256(checksums) if checksums.is_file() else None]
 
 
 def is_kin(record: RunRecord, checkpoint: Checkpoint) -> bool:
@@ -99,8 +112,9 @@ def begin(config: Config, folder: Path, origin: Origin, identity: Identity) -> t
         changes["run_id"] = config._phase.run_id
     record = update_record(folder, **changes)
     if origin.is_named and origin.checkpoint:
+        source = resumed_from(origin.checkpoint.path, identity["settings"])
         origin = Origin(_go_back(config, folder, origin.checkpoint), origin.identity)
-        update_record(folder, resumed_from=[str(config.resume and config.resume.resolve()), identity["settings"]])
+        update_record(folder, resumed_from=source)
     if config._phase:
         update_record(config._phase.top, finished=False)
     store.remove_partials(folder)

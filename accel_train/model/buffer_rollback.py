@@ -51,6 +51,17 @@ class BufferRollback:
             if is_persistent(module, name) and not _is_same(buffers_of(module)[name], kept)
         ]
 
+    def has_task_changed(self) -> bool:
+        if not self._task:
+            return False
+        try:
+            torch.testing.assert_close(self._task.state_dict(), self._task_state, rtol=0, atol=0, equal_nan=True)
+        except TypeError:  # it holds strings
+            return repr(self._task.state_dict()) != repr(self._task_state)
+        except (AssertionError, ValueError):
+            return True
+        return False
+
     @torch.no_grad()
     def restore(self) -> None:
         for (module, name), (buffer, kept) in self._saved.items():

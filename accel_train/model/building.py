@@ -36,6 +36,7 @@ def build_model(run: Run) -> nn.Module:
     seed_generators(config.seed, device)  # the plain seed: the weights are those of torch.manual_seed(seed)
     model = call_build_model(task, _data_info(run))
     model_tensors(model)  # which refuses what could not be saved
+    run.peers.wait()  # a download may take longer than a collective waits
     built.shapes = {name: list(tensor.shape) for name, tensor in tensors_by_name(model).items()}
     _freeze_and_set_modes(run, model)
     is_sharded_now = fsdp.wants_sharding(config, run.accelerator) or any(map(is_sharded, model.parameters()))
@@ -86,6 +87,9 @@ def build_model(run: Run) -> nn.Module:
     seed_generators(derive_key(config.seed, "helpers"), device)
     helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
     object.__setattr__(task, "helper_models", helpers)
+    run.peers.wait()
+    if config.eval_only or config.distributed.exact_sum:  # where no DDP does it
+        take_first_process_weights(run, model)
     run.seed("set-up")  # for what an edited loop builds next
     return model
 

@@ -1,7 +1,8 @@
 """From the task's loss terms to one number whose gradient is that of the whole batch, however it is split."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from accel_train.base.errors import UserError, shortlist
 from accel_train.base.hazards import warn_of
 from accel_train.context import Run
 from accel_train.model.batch_losses import check_embeddings
+from accel_train.model.exact_sum import ExactSum
 from accel_train.model.forward_pass import check_terms
 from accel_train.model.totals import warn_of_total
 from accel_train.model.weighing import Weighing, weighted_sum
@@ -26,20 +28,42 @@ class Objective(SavedApart, nn.Module):
 
     def __init__(self, run: Run, model: nn.Module, is_sharded: bool = False) -> None:
         super().__init__()
-        self.model = model
+        self.model, self._clock = model, run.clock
+        self.exact_sum: ExactSum | None = None
         self.device, self.is_distributed = run.accelerator.device, run.peers.count > 1
         self.losses, self.embed = (_compiled(run, method) for method in ("losses", "embed"))
+        self._timed_every = run.config.log.every if self.device.type == "cuda" else 1
         self._examined: set[frozenset[str]] | None = set()
         # Never trained. It gives DDP a gradient to wait for when every term of a micro-batch is empty.
         # One element per process, so that each holds one when it is sharded.
         self.anchor = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
         # Or DDP warns, at length and on every process, that it found none.
-        self.has_unused = run.config.distributed.find_unused_parameters and self.is_distributed and not is_sharded
+        is_in_ddp = self.is_distributed and not (is_sharded or run.config.distributed.exact_sum)
+        self.has_unused = run.config.distributed.find_unused_parameters and is_in_ddp
         if self.has_unused:
             self.unused = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
 
     def forward(self, batch: Any, progress: Progress, weighing: Weighing) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the objective of one micro-batch, and its terms for the log. Collective with `batch_losses`."""
+        with self._timed(progress.step) if self.is_distributed and not weighing.embeddings else nullcontext():
+            loss, terms = self._objective(batch, progress, weighing)
+        return (loss if self.exact_sum is None else self.exact_sum.follow(loss)), terms
+
+    @contextmanager
+    def _timed(self, step: int) -> Iterator[None]:
+        """A GPU must be waited for to be timed, so there the last step of each record stands for all."""
+        every = self._timed_every
+        if (step + 1) % every:
+            yield
+            return
+        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
+        wait()
+        began = time.perf_counter()
+        yield
+        wait()
+        self._clock.add_own_work(every * (time.perf_counter() - began))
+
+    def _objective(self, batch: Any, progress: Progress, weighing: Weighing) -> tuple[Tensor, dict[str, Tensor]]:
         place, embeddings = weighing.embeddings, {}
         if place is not None and self.embed:
             embeddings = check_embeddings(self.embed(self.model, batch, progress), weighing.samples)
@@ -109,5 +133,9 @@ def wrap_objective(run: Run, model: nn.Module) -> nn.Module:
         for other in models
         if not isinstance(accelerator.unwrap_model(other, keep_torch_compile=False), Objective)
     ]
+    if run.config.distributed.exact_sum:
+        objective = Objective(run, model)
+        objective.exact_sum = ExactSum(run, objective)
+        return accelerator.prepare_model(objective, evaluation_mode=True)  # which only leaves DDP out
     with thawed(run, model) if run.config.distributed.find_unused_parameters else nullcontext():
         return accelerator.prepare(Objective(run, model))

@@ -56,6 +56,7 @@ def refuse_closure_where_it_cannot_work(run: Run, optimizer: torch.optim.Optimiz
     for what, is_used in {
         "--precision fp16": run.accelerator.scaler,
         "sharding (FSDP2)": run.built.sharded_root,
+        "--distributed.exact-sum": run.config.distributed.exact_sum or None,
     }.items():
         if is_used is not None:
             raise UserError(f"{type(optimizer).__name__} steps with a closure, which does not work with {what}.")

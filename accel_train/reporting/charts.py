@@ -1,5 +1,6 @@
 """Line charts as SVG, so that a report needs no script and no network."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from html import escape
@@ -15,13 +16,14 @@ def color_of(number: int) -> str:
     return COLORS[number % len(COLORS)]
 
 
-def _thinned(curve: Curve) -> Curve:
-    """Each stretch keeps its lowest and its highest point, so that no spike is lost."""
-    stride = math.ceil(2 * len(curve) / MAX_POINTS)
-    if len(curve) <= MAX_POINTS:
-        return curve
-    stretches = [curve[start : start + stride] for start in range(0, len(curve), stride)]
-    return sorted({curve[-1], *(pick(part, key=lambda point: point[1]) for part in stretches for pick in (min, max))})
+def thinned(curve: Curve, most: int = MAX_POINTS) -> list[tuple[float, float]]:
+    """Each stretch of steps keeps its lowest and its highest point, so that no spike is lost."""
+    if len(curve) <= most:
+        return list(curve)
+    width = (max(curve)[0] - min(curve)[0] + 1) / (most // 2)
+    stretches = [list(points) for _, points in itertools.groupby(sorted(curve), lambda point: point[0] // width)]
+    extremes = (pick(part, key=lambda point: point[1]) for part in stretches for pick in (min, max))
+    return [*sorted({curve[0], *extremes} - {curve[-1]}), curve[-1]]
 
 
 def _ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
@@ -56,7 +58,7 @@ def line_chart(title: str, curves: Sequence[Curve]) -> str:
         parts.append(f'<text x="{x(tick)}" y="{HEIGHT - 8}" text-anchor="middle">{tick:,.0f}</text>')
     for number, curve in enumerate(curves):
         if curve:
-            points = " ".join(f"{x(step)},{y(warp(value))}" for step, value in _thinned(curve))
+            points = " ".join(f"{x(step)},{y(warp(value))}" for step, value in thinned(curve))
             step, value = curve[-1]
             parts.append(f'<polyline points="{points}" stroke="{color_of(number)}"/>')
             parts.append(

@@ -16,6 +16,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from accel_train.base.atomic_files import replacing, strict_json
 from accel_train.storage import layout
 from accel_train.storage.records import HistoryMark
+from accel_train.storage.stored_history import restore_history, store_history
 
 EVENT_FILE = re.compile(r"events\.out\.tfevents\.\d+\.(\d+)\.accel-train")
 MEDIA_FILE = re.compile(r"step-(\d{8,})\.(png|gif|ply|txt)")
@@ -30,31 +31,31 @@ def read_records(path: Path) -> Iterator[dict[str, Any]]:
 class History:
     """Writes in the caller's thread, unlike `SummaryWriter`, so that a mark is exact and a full disk is an error."""
 
-    def __init__(self, folder: Path, step: int, mark: HistoryMark | None, stored_records: Path | None) -> None:
+    def __init__(self, folder: Path, step: int, mark: HistoryMark | None, checkpoint: Path | None) -> None:
         self._records_path, self._board = folder / layout.HISTORY, folder / layout.TENSORBOARD
-        self._board.mkdir(exist_ok=True)
         mark = mark or {"records": 0, "events": {}}
-        if stored_records:
-            with replacing(self._records_path) as partial:
-                shutil.copyfile(stored_records, partial)
-        self._records = self._records_path.open("ab", buffering=0)
+        self.previous = checkpoint if checkpoint and restore_history(checkpoint, self._records_path) else None
+        """The latest checkpoint whose history is the start of this one."""
+        self._records = self._records_path.open("ab+", buffering=0)
         self._records.truncate(min(mark["records"], self._records_path.stat().st_size))
         for path in (folder / layout.MEDIA).rglob("step-*"):
             if (match := MEDIA_FILE.fullmatch(path.name)) and (int(match[1]) > step or not step):
                 path.unlink()
+        self._open_events(mark["events"])
 
+    def _open_events(self, sizes: Mapping[str, int]) -> None:
+        self._board.mkdir(parents=True, exist_ok=True)
         found = {path.name: path.stat().st_size for path in self._event_files()}
-        is_whole = all(found.get(name, -1) >= size for name, size in mark["events"].items())
+        is_whole = all(found.get(name, -1) >= size for name, size in sizes.items())
         for name in found:
-            if is_whole and name in mark["events"]:
-                os.truncate(self._board / name, mark["events"][name])
+            if is_whole and name in sizes:
+                os.truncate(self._board / name, sizes[name])
             else:
                 (self._board / name).unlink()
         # TensorBoard reads files in the order of their names.
         number = 1 + max((int(name.split(".")[4]) for name in found), default=0)
-        self._events = RecordWriter(
-            (self._board / f"events.out.tfevents.{int(time.time())}.{number:06d}.accel-train").open("wb")
-        )
+        self._events_path = self._board / f"events.out.tfevents.{int(time.time())}.{number:06d}.accel-train"
+        self._events = RecordWriter(self._events_path.open("wb"))
         self._write_event(Event(file_version="brain.Event:2"))
         if not is_whole:  # another disk or folder: draw the curves again
             for record in read_records(self._records_path):
@@ -65,8 +66,13 @@ class History:
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
         line = json.dumps(strict_json({"step": step, **metrics}), allow_nan=False).encode() + b"\n"
-        while line:  # a disk that fills takes part of it, and refuses the rest
-            line = line[self._records.write(line) :]
+        length = self._records.seek(0, os.SEEK_END)
+        try:
+            while line:  # a disk that fills takes part of it, and refuses the rest
+                line = line[self._records.write(line) :]
+        except OSError:
+            self._records.truncate(length)
+            raise
         self._add_scalars(step, metrics)
 
     def _add_scalars(self, step: int, metrics: Mapping[str, Any]) -> None:
@@ -82,13 +88,22 @@ class History:
         self._events.flush()
 
     def mark(self) -> HistoryMark:
+        """How far the files have grown. One that someone has deleted meanwhile is written again."""
+        if not self._records_path.exists():
+            with replacing(self._records_path) as partial, partial.open("wb") as file:
+                self._records.seek(0)
+                shutil.copyfileobj(self._records, file)
+            self._records.close()
+            self._records = self._records_path.open("ab+", buffering=0)
+        if not self._events_path.exists():
+            self._events.close()
+            self._open_events({self._events_path.name: 0})
         events = {path.name: path.stat().st_size for path in self._event_files()}
         return {"records": self._records_path.stat().st_size, "events": events}
 
-    def copy_records(self, mark: HistoryMark, target: Path) -> None:
-        shutil.copyfile(self._records_path, target)
-        with target.open("rb+") as file:
-            file.truncate(mark["records"])
+    def store(self, mark: HistoryMark, folder: Path) -> dict[str, str]:
+        """Put the records up to the mark into a checkpoint's folder, and return the checksums known already."""
+        return store_history(self._records.fileno(), mark["records"], folder, self.previous)
 
     def close(self) -> None:
         self._records.close()

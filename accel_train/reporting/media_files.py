@@ -10,7 +10,7 @@ import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
-from accel_train.base.atomic_files import file_name, replacing
+from accel_train.base.atomic_files import replacing
 from accel_train.base.errors import UserError
 from accel_train.config.schema import MediaConfig
 from accel_train.media import Figure, Image, Mesh, Text, Video, on_host, to_bytes
@@ -19,6 +19,7 @@ MAX_BOARD_VERTICES = 50_000  # TensorBoard's writer and its viewer both crawl be
 
 
 def write_media(folder: Path, tag: str, step: int, media: Any, config: MediaConfig) -> tuple[Path, Any]:
+    """`folder` is this tag's own."""
     from torch.utils.tensorboard import summary
 
     board = None
@@ -43,7 +44,7 @@ def write_media(folder: Path, tag: str, step: int, media: Any, config: MediaConf
             f"visualize gave a {type(media).__name__} for {tag!r}. Mark it as what it is: "
             "accel_train.Image(pixels), Video(frames), Figure(figure), Mesh(vertices, faces) or Text(text)."
         )
-    path = folder.joinpath(*map(file_name, tag.split("/")), f"step-{step:08d}.{suffix}")
+    path = folder / f"step-{step:08d}.{suffix}"
     with replacing(path) as partial:
         partial.write_bytes(content)
     return path, board

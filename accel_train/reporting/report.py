@@ -12,7 +12,7 @@ from accel_train.base.atomic_files import write_text
 from accel_train.base.errors import UserError
 from accel_train.config.conversion import flatten
 from accel_train.config.layers import read_config_file
-from accel_train.reporting.charts import color_of, line_chart
+from accel_train.reporting.charts import color_of, line_chart, thinned
 from accel_train.reporting.history import MEDIA_FILE, read_records
 from accel_train.reporting.seeds import SeedGroup, group_by_settings
 from accel_train.storage import layout
@@ -20,6 +20,7 @@ from accel_train.storage.records import RunRecord
 from accel_train.storage.run_folder import read_record
 
 MAX_MEDIA_BYTES = 8 * 2**20
+KEPT_POINTS = 1600
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
@@ -57,6 +58,8 @@ def read_run(folder: Path, name: str) -> RunSummary:
             for key, value in row.items():
                 if key != "step" and isinstance(value, int | float):
                     curves.setdefault(key, []).append((row["step"], value))
+                    if len(curves[key]) > 8 * KEPT_POINTS:
+                        curves[key] = thinned(curves[key], KEPT_POINTS)
         results = {"step": "unfinished"} | {key: curve[-1][1] for key, curve in curves.items()}
         if (folder / layout.RESULTS).exists():
             results = json.loads((folder / layout.RESULTS).read_bytes())

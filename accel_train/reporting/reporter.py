@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from accel_train.base.atomic_files import write_text
+from accel_train.base.atomic_files import FileNames, write_text
 from accel_train.base.errors import UserError
 from accel_train.context import Run
 from accel_train.optim.combined import unwrapped
@@ -17,6 +17,8 @@ from accel_train.reporting.console import Console, format_metrics
 from accel_train.reporting.history import History
 from accel_train.reporting.media_files import write_media
 from accel_train.reporting.profiling import Profiler
+from accel_train.reporting.spikes import Spikes
+from accel_train.reporting.stragglers import Stragglers
 from accel_train.reporting.term_names import TermNames
 from accel_train.reporting.trackers import Trackers, plain_hyperparameters
 from accel_train.reporting.unserved_methods import warn_of_unserved_methods
@@ -40,7 +42,8 @@ class Reporter:
     def __init__(self, run: Run, model: nn.Module, optimizers: Any) -> None:
         self._run, self._model, self._optimizer = run, model, unwrapped(optimizers)
         self.window, self.terms, self.trackers = Window(), TermNames(run, self._optimizer), Trackers(run)
-        self._profiler = Profiler(run)
+        self._profiler, self._media_folders = Profiler(run), FileNames()
+        self._spikes, self._stragglers = Spikes(run), Stragglers()
         self._weights: Mapping[str, float] = {}
         self._options: dict[str, float] = {}
         self._samples, self._logged = 0, (run.state.step, run.state.seconds)
@@ -71,9 +74,7 @@ class Reporter:
     def _open_history(self) -> History:
         run, checkpoint, phase = self._run, self._run.checkpoint, self._run.config._phase
         if checkpoint:
-            return History(
-                run.top, run.state.logged_step, checkpoint.manifest["history"], checkpoint.path / layout.HISTORY
-            )
+            return History(run.top, run.state.logged_step, checkpoint.manifest["history"], checkpoint.path)
         return History(run.top, run.state.logged_step, phase.history_mark if phase else None, None)
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,6 +101,7 @@ class Reporter:
             means = {"loss": outcome.loss} | outcome.norms
             self.window.merge({name: (mean * share, share) for name, mean in means.items()})
             self.window.merge({TERM + name: pair for name, pair in outcome.sums.items()})
+        self._spikes.add(outcome)
         self.terms.add(outcome)
         if outcome.should_apply and self._run.trace.is_first("unserved methods"):
             warn_of_unserved_methods(self._run)
@@ -111,9 +113,11 @@ class Reporter:
         if run.is_trained:
             self.terms.conclude()
         speed = (self._samples, run.clock.take_wait_for_data(), peak_memory(run.accelerator.device) / 1e9)
-        parts = run.peers.gather((self.window.sums, speed))
+        parts = run.peers.gather((self.window.sums, speed, run.clock.take_own_work(), self._spikes.take()))
+        windows, speeds, own_work, spikes = zip(*parts, strict=True)
+        self._spikes.announce(spikes)
         self.window.sums, self._samples = {}, 0
-        for sums, _ in parts:
+        for sums in windows:
             everyone.merge(sums)
         means = everyone.means()
         if not means.pop("steps", None):
@@ -128,7 +132,8 @@ class Reporter:
         metrics = means | name_terms(terms, self._weights, taken={*means, *own}) | own
         metrics = {f"train/{name}": value for name, value in metrics.items()}
         self._remember(metrics, run.state.logged_step)
-        samples, waits, memories = zip(*(speed for _, speed in parts), strict=True)
+        samples, waits, memories = zip(*speeds, strict=True)
+        self._stragglers.compare(own_work, waits, run.state.seconds - self._logged[1])
         metrics |= self._performance(sum(samples), max(waits), max(memories))
         self._write(metrics, run.state.logged_step)
         if run.peers.is_main:
@@ -178,9 +183,16 @@ class Reporter:
 
     def _write(self, metrics: Mapping[str, Any], step: int) -> None:
         run = self._run
-        if run.peers.is_main:
+        if not run.peers.is_main or run.trace.failure:
+            return
+        try:
             self.history.add(step, ({"phase": run.phase} if run.phase else {}) | dict(metrics))
-            self.trackers.add(step, metrics)
+        except OSError as error:
+            run.trace.failure = UserError(
+                f"Cannot write to {run.top / layout.HISTORY} or {layout.TENSORBOARD}/: {error.strerror}. "
+                "Free some space or mend the cause, then run the same command."
+            )
+        self.trackers.add(step, metrics)
 
     def log_media(self, prefix: str, media: Any, suffix: str = "") -> None:
         """Log `{name: Image, Video, Figure, Mesh or Text}` as `prefix/name`. Only the main process's are written."""
@@ -190,7 +202,9 @@ class Reporter:
             self._write_media(f"{prefix}/{name}{suffix}", item, self._run.state.logged_step)
 
     def _write_media(self, tag: str, item: Any, step: int) -> None:
-        path, summary = write_media(self._run.top / layout.MEDIA, tag, step, item, self._run.config.media)
+        path, summary = write_media(
+            self._run.top / layout.MEDIA / self._media_folders.of(tag), tag, step, item, self._run.config.media
+        )
         if summary is not None:
             self.history.add_summary(step, summary)
         self.trackers.add_media(step, tag, item, path)

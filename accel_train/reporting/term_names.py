@@ -85,6 +85,7 @@ class TermNames:
                 continue
             is_misspelt = run.is_trained or difflib.get_close_matches(term, run.state.seen_terms, cutoff=0.6)
             if is_misspelt and not run.config._is_trial:
+                run.trace.is_between_steps = False  # without a checkpoint, the mended command starts cleanly
                 raise UserError(
                     f"{error} If the term starts later, say when: --loss-schedules {term} constant,delay=1000."
                 )

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from accel_train.base.errors import UserError
+from accel_train.base.torch_private import default_store
 from accel_train.config.schema import Config
 
 Result = TypeVar("Result")
@@ -21,6 +22,9 @@ PEER_GONE = re.compile(
     "Connection (closed|reset) by (remote )?peer|Broken pipe|"
     "remote process exited|ncclRemoteError|Connection was likely closed"
 )
+TIMED_OUT = re.compile("[Tt]imed out|[Tt]imeout")
+PATIENT_MINUTES = 60 * 24 * 30.0
+"""For work whose length nobody knows. A process that has died is still noticed at once, by its closed connection."""
 
 
 @cache
@@ -35,10 +39,18 @@ def _group_of_one() -> Any:
 
 def is_lost_peer(error: BaseException) -> bool:
     """Whether this is how gloo, NCCL or the store says that another process has gone."""
-    is_torchs = isinstance(error, dist.DistError) or (
-        isinstance(error, RuntimeError) and re.search("gloo|NCCL", str(error))
+    return _is_of_distributed(error) and bool(PEER_GONE.search(str(error)))
+
+
+def is_timeout(error: BaseException) -> bool:
+    """Whether this is how a collective says that another process has not come in time."""
+    return _is_of_distributed(error) and bool(TIMED_OUT.search(str(error)))
+
+
+def _is_of_distributed(error: BaseException) -> bool:
+    return isinstance(error, dist.DistError) or (
+        isinstance(error, RuntimeError) and bool(re.search("gloo|NCCL", str(error)))
     )
-    return bool(is_torchs and PEER_GONE.search(str(error)))
 
 
 def leave_process_groups() -> None:
@@ -51,6 +63,10 @@ def leave_process_groups() -> None:
         gc.collect()
 
 
+class PeerFailed(UserError):
+    """Raised on the other processes when one has raised."""
+
+
 class Peers:
     """Collectives on the host, which never wait for a device. Every process must make the same calls in order."""
 
@@ -60,6 +76,7 @@ class Peers:
         self.is_main = self.rank == 0
         self._is_local_main = state.is_local_main_process
         self._group: Any = _host_group(config.distributed.timeout_minutes) if self.count > 1 else None
+        self._patient: Any = _host_group(PATIENT_MINUTES) if self.count > 1 else None
         self._everyone = dist.group.WORLD if self.count > 1 else None
         self._own_group = _group_of_one() if self.count > 1 else None
 
@@ -89,10 +106,10 @@ class Peers:
             dist.group.WORLD = standing
 
     def gather_number(self, number: int) -> list[int]:
-        """As `gather`, in a fraction of its time."""
+        """As `gather`, in a fraction of its time, and without a time limit."""
         numbers = torch.zeros(self.count, dtype=torch.int64, device="cpu")
         numbers[self.rank] = number
-        self._group.allreduce([numbers]).wait()
+        self._patient.allreduce([numbers]).wait()
         return numbers.tolist()
 
     def gather(self, value: Result) -> list[Result]:
@@ -110,7 +127,34 @@ class Peers:
         return tensor.tolist()
 
     def wait(self) -> None:
-        self.largest([0.0])
+        """Wait for all processes, however long they take. Every other collective has a time limit."""
+        if self.count > 1:
+            self.gather_number(0)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Collective at its end, without a time limit. If any process raises within it, all do."""
+        try:
+            yield
+        except Exception as error:
+            if self.count > 1 and not _is_of_distributed(error):
+                self.gather_number(1)
+            raise
+        if self.count > 1 and 1 in (failures := self.gather_number(0)):
+            raise PeerFailed(f"Process {failures.index(1)} has failed. Its file in logs/ has the cause.")
+
+    def do_all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether every process calls this in time. Safe after an error, when the others may be in any collective."""
+        if self.count == 1:
+            return True
+        with self.together():
+            store = default_store()
+        deadline, arrived = time.monotonic() + seconds, store.add(place, 1)
+        while arrived < self.count and time.monotonic() < deadline:
+            time.sleep(0.05)
+            arrived = store.add(place, 0)
+        # The first to answer answers for all, so that one that comes at the last moment does not go on alone.
+        return store.compare_set(f"{place}/verdict", "", str(arrived == self.count)) == b"True"
 
     def on_main(self, function: Callable[[], Result]) -> Result:
         """Call it on the main process, and give every process its result or its `UserError`."""
@@ -122,6 +166,7 @@ class Peers:
                 outcome = function() if self.is_main else None
         except UserError as error:
             outcome = error
+        self.wait()
         outcome = self.gather(outcome)[0]
         if isinstance(outcome, UserError):
             raise outcome
@@ -133,4 +178,5 @@ class Peers:
         result = function()
         if self._is_local_main:
             self.wait()
+        self.wait()
         return result

@@ -10,8 +10,10 @@ from accelerate import Accelerator
 from accelerate.utils import parse_flag_from_env
 from torch import Tensor, nn
 
+from accel_train.base.batches import leaves_of
 from accel_train.base.errors import UserError, no_match
 from accel_train.config.schema import Config
+from accel_train.runtime.memory import return_freed_memory
 from accel_train.runtime.shards import is_sharded
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ def refuse_what_cannot_be_sharded(config: Config, accelerator: Accelerator, mode
     optimizers = [config.optim.name, *(group.get("optimizer", "") for group in config.optim.groups.values())]
     refused = {
         "--precision fp16 (use bf16)": accelerator.scaler is not None,
+        "--distributed.exact-sum": config.distributed.exact_sum,
         "--log.gradients-every": config.log.gradients_every is not None,
         "the optimizers Muon, Adafactor, SparseAdam and LBFGS": any(
             str(name).lower() in ("muon", "adafactor", "sparseadam", "lbfgs") for name in optimizers
@@ -66,16 +69,23 @@ def shard(root: nn.Module, config: Config, accelerator: Accelerator) -> None:
             fully_shard(norm, mesh=mesh)
         if block not in norms:
             fully_shard(block, mesh=mesh, mp_policy=in_bf16 if is_cast else MixedPrecisionPolicy())
-    at_once, total = (
-        sum(p.nbytes for p in root.parameters() if not is_sharded(p)),
-        sum(p.nbytes for p in root.parameters()),
-    )
+        if accelerator.device.type == "cpu" and sum(p.nbytes for p in block.parameters()) >= LARGE_BYTES:
+            block.register_forward_hook(_return_memory)
+    at_once = sum(p.nbytes for p in root.parameters() if not is_sharded(p))
+    total = sum(p.nbytes for p in root.parameters())
     if at_once > max(MOST_BYTES_AT_ONCE, total / 2):
         log.warning(
             f"{at_once / total:.0%} of the parameters are in no block, so each device holds them whole while the "
             "model runs. Name the classes to gather one at a time with --distributed.shard-modules."
         )
     fully_shard(root, mesh=mesh)
+
+
+def _return_memory(block: nn.Module, inputs: Any, output: Any) -> None:
+    """After a block's forward pass, and before its backward pass."""
+    return_freed_memory()
+    for tensor in [leaf for leaf in leaves_of(output) if getattr(leaf, "requires_grad", False)][:1]:
+        tensor.register_hook(lambda _: return_freed_memory())
 
 
 def _needs_float32(module: nn.Module, device: torch.device) -> bool:
@@ -100,7 +110,8 @@ def initialise(root: nn.Module) -> None:
         own = [p for p in block.parameters() if p not in taken and p.is_floating_point()]
         taken.update(own)
         if own and not any(p.requires_grad for p in own):
-            frozen.append(own[0].requires_grad_(True))
+            frozen.append(own[0])
+            own[0].requires_grad_(True)
     run_root_idle(root)
     for parameter in frozen:
         parameter.requires_grad_(False)

@@ -57,6 +57,11 @@ class Logs:
         _open.sort(key=lambda other: other is self)
         _LOGGER.handlers = self._handlers
 
+    @property
+    def file(self) -> Any:
+        """The open log file, once there is one."""
+        return getattr(self._handlers[0], "stream", None)
+
     def write_to(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         file = _File(folder / f"process-{self._rank}.log", encoding="utf-8", errors="backslashreplace")

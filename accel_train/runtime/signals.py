@@ -1,24 +1,29 @@
 """Turn signals, and the loss of the launcher, into a request to stop."""
 
+import logging
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 from accel_train.base import launcher
 from accel_train.base.errors import Interrupted
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 ORPHAN_GRACE_SECONDS = 120.0
 
 
 _listening: list["StopSignals"] = []
 """Every open launch of this process. The one that ran last stands last."""
 _callers_handlers: dict[int, Any] = {}
+_wakeup: list[int] = []
+"""The ends of the pipe that Python writes each signal to at once, also while the main thread is stuck in C."""
+log = logging.getLogger(__name__)
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
@@ -31,6 +36,35 @@ def _handle(number: int, frame: FrameType | None) -> None:
     _listening[-1].receive(number)
 
 
+def _take_signals() -> None:
+    for number in STOP_SIGNALS:
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup and (handler := signal.signal(number, _handle)) is not _handle:
+            _callers_handlers[number] = handler
+    if not _wakeup:
+        _wakeup.extend(os.pipe())
+        for end in _wakeup:
+            os.set_blocking(end, False)
+    if (taken := signal.set_wakeup_fd(_wakeup[1], warn_on_full_buffer=False)) != -1:  # as by asyncio, which keeps it
+        signal.set_wakeup_fd(taken, warn_on_full_buffer=False)
+    _arrived()
+
+
+def _give_signals_back() -> None:
+    while _callers_handlers:
+        number, handler = _callers_handlers.popitem()
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    if (taken := signal.set_wakeup_fd(-1)) not in _wakeup:
+        signal.set_wakeup_fd(taken)
+
+
+def _arrived() -> int:
+    """The first stop signal since the last call, or 0."""
+    with suppress(BlockingIOError, IndexError):
+        return next((n for n in os.read(_wakeup[0], 4096) if n in STOP_SIGNALS and signal.getsignal(n) is _handle), 0)
+    return 0
+
+
 class StopSignals:
     """While there is unsaved training, a signal is noted for the step's end. At other times it raises at once."""
 
@@ -38,24 +72,46 @@ class StopSignals:
         self.received = 0
         self.has_work_to_save = False
         self._is_paused = self._had_ctrl_c = False
+        self._terminals = [stream for stream in (1, 2) if os.isatty(stream)]
+        self._modules, self._next_look = 0, 0.0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         is_main_thread, closed = threading.current_thread() is threading.main_thread(), threading.Event()
         _listening.append(self)
-        for number in STOP_SIGNALS if is_main_thread else ():
-            if (handler := signal.signal(number, _handle)) is not _handle:
-                _callers_handlers[number] = handler
+        if is_main_thread:
+            _take_signals()
         if launcher.is_launched():
             threading.Thread(target=self._watch_launcher, args=(closed,), daemon=True).start()
         try:
             yield
         finally:
             closed.set()
-            while is_main_thread and _listening == [self] and _callers_handlers:
-                taken, handler = _callers_handlers.popitem()
-                signal.signal(taken, signal.SIG_DFL if handler is None else handler)
+            if is_main_thread and _listening == [self]:
+                _give_signals_back()
             _listening.remove(self)
+
+    def take_back(self) -> None:
+        """Put our handlers in again, after an import and once a second: pycolmap, for one, replaces them from C."""
+        if len(sys.modules) == self._modules and time.monotonic() < self._next_look:
+            return
+        self._modules, self._next_look = len(sys.modules), time.monotonic() + 1
+        for number in list(_callers_handlers) if threading.current_thread() is threading.main_thread() else ():
+            other = signal.getsignal(number)
+            if other is not _handle:
+                _callers_handlers[number] = other
+                if number == signal.SIGUSR1 or (number == signal.SIGHUP and other == signal.SIG_IGN):
+                    del _callers_handlers[number]  # that is the user's choice, and loses no work
+                    continue
+                log.warning(
+                    f"{getattr(other, '__qualname__', other)!s} was set to handle {signal.Signals(number).name}. "
+                    "The run takes that signal back until it ends, so that it can save first."
+                )
+            signal.signal(number, _handle)
+
+    def pending(self) -> int:
+        """A stop signal that has come, even if its handler could not run yet. For another thread."""
+        return self.received or _arrived()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -68,6 +124,9 @@ class StopSignals:
             _listening.sort(key=lambda other: other is self)
 
     def receive(self, number: int) -> None:
+        for stream in self._terminals if number == signal.SIGHUP else ():
+            if not os.isatty(stream):  # the terminal is gone, and the next `print` would raise in mid-step
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         is_interactive = "ipykernel" in sys.modules or hasattr(sys, "ps1")
         if number == signal.SIGINT and is_interactive and (self._is_paused or self._had_ctrl_c):
             raise KeyboardInterrupt  # meant for the user's own cell, and never worth their interpreter

@@ -8,6 +8,12 @@ import psutil
 import torch
 
 from accel_train.base import launcher
+from accel_train.config.schema import Config
+
+
+def threads_for(config: Config) -> int:
+    """Sums round differently with more threads, so under --distributed.exact-sum their number cannot be a share."""
+    return 1 if config.distributed.exact_sum and not launcher.user_chose_threads() else share_of_cores()
 
 
 def share_of_cores() -> int:

@@ -24,6 +24,7 @@ CHECKPOINT_FORMAT = 2
 CHECKSUMS = "checksums.sha256"
 MANIFEST = "state.json"
 NAME = re.compile(r"step-(\d{8,})")
+HISTORY_PART = re.compile(r"metrics-\d+\.part")
 SHARD_MARK = "__shard__"
 FILE_NAME = r"\w[\w.-]*(?:/\w[\w.-]*)*"
 OPTIMIZER, SCALER, PROCESSES = "optimizer.bin", "scaler.pt", "processes.pt"
@@ -84,9 +85,9 @@ def receipt_of(shard: Path) -> Path:
     return shard.with_name(f"{shard.name}.sha256")
 
 
-def commit(path: Path, manifest: Manifest) -> None:
-    """Turn the files in the partial folder of `path` into a checkpoint."""
-    partial, known = partial_path(path), {}
+def commit(path: Path, manifest: Manifest, checksums: Mapping[str, str]) -> None:
+    """Turn the files in the partial folder of `path` into a checkpoint. `checksums` are those known already."""
+    partial, known = partial_path(path), dict(checksums)
     for name in (shard_name(rank, manifest["shards"]) for rank in range(manifest["shards"])):
         known[name] = receipt_of(partial / name).read_text()
         receipt_of(partial / name).unlink()
@@ -111,6 +112,10 @@ def parse_checksums(text: bytes) -> dict[str, str]:
     return {line[2].decode(): line[1].decode() for line in lines if line} if all(lines) else {}
 
 
+def read_checksums(path: Path) -> dict[str, str]:
+    return parse_checksums((path / CHECKSUMS).read_bytes())
+
+
 def checksums_of_shards(folder: Path, rank: int, processes: int) -> dict[Path, str]:
     """Of this process's share of the newest checkpoint's shards: its own, if the number of processes is the same."""
     shards = [shard for newest in list_checkpoints(folder)[-1:] for shard in sorted(newest.glob("shard-*.pt"))]
@@ -121,8 +126,10 @@ def find_damage(path: Path, known: Mapping[Path, str] | None = None) -> str | No
     """`known` holds checksums that other processes have just taken."""
     if not (path / CHECKSUMS).is_file():
         return f"{CHECKSUMS} is missing"
-    checksums = parse_checksums((path / CHECKSUMS).read_bytes())
+    checksums = read_checksums(path)
     for name, checksum in checksums.items():
+        if HISTORY_PART.fullmatch(name):  # checkpoints share these, so one flaw must not condemn them all
+            continue
         if not (path / name).is_file():
             return f"{name} is missing"
         if (known or {}).get(path / name) != checksum and sha256(path / name) != checksum:
@@ -184,7 +191,10 @@ def steps_to_keep(
 
 def thin_out(folder: Path, config: CheckpointConfig, first_step: int) -> None:
     paths = {step_of(path.name): path for path in list_checkpoints(folder)}
-    best_of = {step: _best_step(paths[step]) for step in list(paths)[-config.keep :]}
+    try:
+        best_of = {step: _best_step(paths[step]) for step in list(paths)[-config.keep :]}
+    except OSError:  # the best one is not known now, so all stay until the next time
+        return
     for step in paths.keys() - steps_to_keep(list(paths), best_of, config, first_step):
         # Renamed first: a kill in mid-deletion must not leave what looks like a damaged checkpoint.
         shutil.rmtree(paths[step].rename(partial_path(paths[step])), ignore_errors=True)
@@ -193,7 +203,7 @@ def thin_out(folder: Path, config: CheckpointConfig, first_step: int) -> None:
 def _best_step(path: Path) -> int | None:
     try:
         return read_manifest(path)["state"]["best_step"]
-    except (OSError, ValueError, KeyError, UserError):
+    except (FileNotFoundError, ValueError, KeyError, UserError):
         return None  # damaged: it has no say, and a resume will name it
 
 

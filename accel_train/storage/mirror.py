@@ -38,8 +38,23 @@ class Remote:
         return f"{self.root}/{layout.CHECKPOINTS}/{store.checkpoint_name(step)}/{file}".rstrip("/")
 
     def make_folder(self, path: str) -> None:
-        with suppress(PermissionError):  # s3fs tries to create the bucket, which a key for one prefix may not
+        if not self._is_s3:  # which has no folders, and would create a bucket
             self.fs.makedirs(path, exist_ok=True)
+
+    @property
+    def _is_s3(self) -> bool:
+        return hasattr(self.fs, "call_s3")
+
+    def require_bucket(self) -> None:
+        bucket = self.root.partition("/")[0]
+        try:
+            with suppress(PermissionError):  # a key for one prefix may not ask
+                if self._is_s3:
+                    self.fs.call_s3("head_bucket", Bucket=bucket)
+        except FileNotFoundError:
+            raise UserError(
+                f"--checkpoint.remote {self.url}: there is no bucket {bucket!r}. Check its name, or create it first."
+            ) from None
 
     def is_anothers(self, run_id: str | None) -> bool:
         return self.owner() not in (None, run_id)
@@ -101,6 +116,7 @@ def prepare_remote(config: Config, folder: Path, set_aside_after: int | None = N
     remote = Remote(config.checkpoint.remote)
     local = store.list_checkpoints(folder)
     try:
+        remote.require_bucket()
         is_new = not local and set_aside_after is None
         if not (is_new or set_aside_after == 0) and remote.is_anothers(read_record(folder.parent).get("run_id")):
             raise UserError(
@@ -182,6 +198,7 @@ class Mirror:
 
     def _mirror(self, remote: Remote) -> None:
         run_id = read_record(self._folder.parent)["run_id"]
+        remote.require_bucket()
         if remote.is_anothers(run_id):  # the launch may have been unable to ask
             raise FileExistsError("it holds another run; give each its own")
         remote.make_folder(remote.root)
@@ -189,7 +206,7 @@ class Mirror:
         whole = remote.whole_steps()
         for path in reversed(store.list_checkpoints(self._folder)):
             if store.step_of(path.name) not in whole:
-                self._upload(remote, path)
+                self._upload(remote, path, max(whole, default=None))
         listing = remote.listing()
         whole = sorted(step for step, is_whole in listing.items() if is_whole)
         best_of = {s: remote.manifest(s).get("state", {}).get("best_step") for s in whole[-self._config.keep :]}
@@ -201,16 +218,21 @@ class Mirror:
             if (self._folder.parent / name).exists():
                 remote.fs.put_file(str(self._folder.parent / name), f"{remote.root}/{name}")
 
-    def _upload(self, remote: Remote, path: Path) -> None:
+    def _upload(self, remote: Remote, path: Path, earlier: int | None) -> None:
         step = store.step_of(path.name)
         with ExitStack() as stack:
             try:  # all opened first, so that thinning out cannot take a file away in mid-upload
-                names = [*store.parse_checksums((path / store.CHECKSUMS).read_bytes()), store.CHECKSUMS]
+                checksums = store.read_checksums(path)
+                names = [*checksums, store.CHECKSUMS]
                 files = {name: stack.enter_context((path / name).open("rb")) for name in names}
             except FileNotFoundError:
                 return
             for folder in {remote.path(step, name).rpartition("/")[0] for name in files}:
                 remote.make_folder(folder)
+            there = store.parse_checksums(remote.fs.cat_file(remote.path(earlier, store.CHECKSUMS))) if earlier else {}
             for name, file in files.items():
+                if earlier and store.HISTORY_PART.fullmatch(name) and there.get(name) == checksums[name]:
+                    remote.fs.cp_file(remote.path(earlier, name), remote.path(step, name))  # within the server
+                    continue
                 with remote.fs.open(remote.path(step, name), "wb") as target:
                     shutil.copyfileobj(file, target, 2**22)

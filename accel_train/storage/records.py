@@ -3,6 +3,13 @@
 from typing import Any, NotRequired, TypedDict
 
 
+class Print(TypedDict):
+    """A fingerprint of some data: a checksum of what is exact in it, and sums of what may round."""
+
+    exact: str
+    sums: list[list[float]]
+
+
 class Identity(TypedDict):
     """What a resume is compared with."""
 
@@ -16,6 +23,9 @@ class Identity(TypedDict):
     """Its checksum; None for a recipe."""
     micro_batches: NotRequired[int]
     """Per step, with a batch sampler."""
+    prints: NotRequired[dict[str, Print]]
+    threads: NotRequired[int]
+    """Per process, under --distributed.exact-sum."""
     loop: NotRequired["LoopIdentity"]
 
 
@@ -46,7 +56,7 @@ class RunRecord(TypedDict, total=False):
     parent_id: str
     """Of the run that --resume took a checkpoint from."""
     resumed_from: list[Any]
-    """That checkpoint's path, and the settings of the command that went back to it."""
+    """That checkpoint's path, the settings of the command that went back to it, and the checkpoint's checksum."""
     launches: list[dict[str, Any]]
     notices: list[Notice]
     has_had_checkpoint: bool

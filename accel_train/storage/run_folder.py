@@ -75,18 +75,35 @@ def _refuse_to_overwrite(folder: Path) -> None:
 def read_record(folder: Path) -> RunRecord:
     """Empty where there is no run."""
     try:
-        record = json.loads((folder / layout.RECORD).read_bytes())
-    except (OSError, ValueError):
+        record = json.loads(_read_patiently(folder / layout.RECORD))
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
         return {}
+    except OSError as error:  # taken for no run, it would be overwritten
+        raise UserError(f"Cannot read {folder / layout.RECORD}: {error.strerror}. Mend that, and try again.") from None
     if not isinstance(record, dict) or "run_id" not in record or "format_version" not in record:
         return {}
     check_format(folder / layout.RECORD, record["format_version"], RUN_FORMAT)
     return cast(RunRecord, record)
 
 
+def _read_patiently(path: Path) -> bytes:
+    """A network file system fails now and then, as when another machine has just replaced the file."""
+    for pause in (0.05, 0.5, 2.0):
+        try:
+            return path.read_bytes()
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT):
+                raise
+            time.sleep(pause)
+    return path.read_bytes()
+
+
 def update_record(folder: Path, **changes: Unpack[RunRecord]) -> RunRecord:
     with _record_lock:
         record = read_record(folder)
+        if not record and (folder / layout.RECORD).is_file():
+            kept = (folder / layout.RECORD).rename(unused_path(folder / f"damaged-{layout.RECORD}"))
+            log.warning(f"{folder / layout.RECORD} is damaged. It is set aside as {kept.name}.")
         updated = (record or RunRecord(format_version=RUN_FORMAT, run_id=uuid.uuid4().hex[:12])) | changes
         if updated != record:
             write_json(folder / layout.RECORD, updated)

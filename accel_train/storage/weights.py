@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from accel_train.base.atomic_files import check_format, replacing
 from accel_train.base.errors import UserError, shortlist
 from accel_train.base.name_globs import plain_name
+from accel_train.base.torch_private import has_state_hooks
 from accel_train.runtime.shards import gathered, is_sharded, placed_like
 
 WEIGHTS_FORMAT = 1
@@ -97,7 +99,8 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | No
         if code := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(code[1]), str(error).split(": ")[-1], str(path)) from error
         raise
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
+    with suppress(OSError):  # a file system without modes
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
 
 
 def save_weights(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
@@ -190,8 +193,19 @@ def load_tensors(model: nn.Module, stored: Mapping[str, Any], resizable: Collect
         else:
             misfit.misshaped.append(f"{name} (file {tuple(shape)}, model {tuple(target.shape)})")
     misfit.unexpected.extend(name for name in stored if name not in known)
-    # Through load_state_dict, so that the module's own load hooks run.
-    state = model.state_dict()
-    state.update({name: fitting[plain_name(name)] for name in state if plain_name(name) in fitting})
-    model.load_state_dict(state)
+    _copy_into(model, "", fitting)
     return misfit
+
+
+def _copy_into(module: nn.Module, prefix: str, tensors: Mapping[str, Tensor]) -> None:
+    """Only a module with hooks gets `load_state_dict`, whose time grows with the square of a list's length."""
+    if has_state_hooks(module):
+        state = module.state_dict()
+        state.update({name: tensors[key] for name in state if (key := plain_name(prefix + name)) in tensors})
+        module.load_state_dict(state)
+        return
+    for name, own in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        if (key := plain_name(prefix + name)) in tensors:
+            own.copy_(tensors[key])
+    for name, child in module.named_children():
+        _copy_into(child, f"{prefix}{name}.", tensors)

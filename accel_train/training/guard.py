@@ -1,6 +1,7 @@
 """Undo a step whose loss or gradient is NaN or infinite."""
 
 import logging
+import shlex
 
 from torch import nn
 
@@ -20,11 +21,18 @@ def skips_in_a_row(state: RunState) -> int:
     return state.skipped_in_a_row if state.last_skipped_step == state.step else 0
 
 
+def how_to_replay(run: Run, step: int) -> str:
+    """A line for the end of a warning."""
+    command = shlex.join(["accel-train", "replay", str(run.top), "--step", str(step)])
+    return "" if run.config._is_trial else f"\n  To examine it: {command}"
+
+
 class NonFiniteGuard:
     """Undoes a step that is not finite, names its samples, and ends a run that has too many in a row."""
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._rollback = run, BufferRollback(run.task, model)
+        run.trace.rollback = self._rollback
 
     def begin(self) -> None:
         """Remember the model's buffers and the task's state, before the step's forward passes."""
@@ -45,19 +53,21 @@ class NonFiniteGuard:
         self._rollback.restore()
         state.skipped_steps += 1
         state.skipped_in_a_row, state.last_skipped_step = skips_in_a_row(state), state.step + 1
-        own = [f"{what} on {_name_samples([micro])}" for what, micro in outcome.culprits]
+        own = [f"{what} on {name_samples([micro])}" for what, micro in outcome.culprits]
         everyone = run.peers.gather((own, [micro._replace(batch=None) for micro in outcome.micro_batches]))
         causes = [cause for found, _ in everyone for cause in found]
         if not causes and scaler is not None and scaler.get_scale() > 1:
             log.debug(f"Step {state.logged_step + 1} overflowed at the loss scale {scaler.get_scale():g}; halving it.")
             return
         if not causes:
-            samples = _name_samples([micro for _, micro_batches in everyone for micro in micro_batches])
+            samples = name_samples([micro for _, micro_batches in everyone for micro in micro_batches])
             causes = [
                 f"the gradient is not finite (NaN or inf), though its terms ({shortlist(outcome.sums)}) are, "
                 f"on {samples}"
             ]
-        log.warning(f"Skipped step {state.logged_step + 1}: {'; '.join(causes)}.")
+        log.warning(
+            f"Skipped step {state.logged_step + 1}: {'; '.join(causes)}.{how_to_replay(run, state.logged_step + 1)}"
+        )
         state.skipped_in_a_row += 1
         if state.skipped_in_a_row >= run.config.optim.max_skips:
             raise UserError(
@@ -67,9 +77,9 @@ class NonFiniteGuard:
             )
 
 
-def _name_samples(micro_batches: list[MicroBatch]) -> str:
+def name_samples(micro_batches: list[MicroBatch], limit: int = 128) -> str:
     indices: dict[str, list[int]] = {}
     for micro in micro_batches:
         for name, some in micro.samples:
             indices.setdefault(name, []).extend(some)
-    return " and ".join(f"the {name} samples {shortlist(some, 128)}" for name, some in indices.items())
+    return " and ".join(f"the {name} samples {shortlist(some, limit)}" for name, some in indices.items())

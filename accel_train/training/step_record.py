@@ -53,7 +53,7 @@ class StepRecord:
         norm_values = {name: next(numbers) for name in norms}
         are_losses_finite = math.isfinite(next(numbers)) if run.peers.count > 1 else not culprits
         is_finite = are_losses_finite and math.isfinite(norm_values["grad_norm"])
-        run.trace.finite_step = run.state.step if is_finite else None
+        run.trace.read_step, run.trace.finite_step = run.state.step, run.state.step if is_finite else None
         with_gradient = frozenset(p for p in objective.model.parameters() if p.grad is not None)
         weighing, micro_batches = self._passes[0][1], [micro for micro, _, _ in self._passes]
         return Outcome(

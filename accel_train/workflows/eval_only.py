@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from accel_train.base.atomic_files import file_name, write_text
+from accel_train.base.atomic_files import FileNames, write_text
 from accel_train.base.errors import Interrupted, UserError, shortlist
 from accel_train.base.host_copy import host_copy
 from accel_train.config.layers import read_config_file, to_yaml
@@ -123,11 +123,11 @@ def _weights_to_score(config: Config, source: Path) -> list[Checkpoint | None]:
 
 def _validate(run: Run, model: nn.Module, progress: Progress, step: int, writes_files: bool) -> dict[str, float]:
     with inference(run, model):
-        metrics = model_metrics(run, model)
+        metrics, folders = model_metrics(run, model), FileNames()
         for name, dataset in run.data.val.items():
             metrics |= _evaluate(run, model, name, dataset, run.config.eval.samples, progress, writes_files)
             if writes_files and run.config.media.samples and defines(run.task, "visualize"):
-                visualize_set(run, model, name, dataset, partial(_write_media, run, step))
+                visualize_set(run, model, name, dataset, partial(_write_media, run, folders, step))
     return metrics
 
 
@@ -153,15 +153,18 @@ def _begin(run: Run) -> None:
     write_text(run.folder / layout.CONFIG, to_yaml(run.identity["settings"]))
 
 
-def _write_media(run: Run, step: int, prefix: str, media: Mapping[str, Any], suffix: str) -> None:
+def _write_media(run: Run, folders: FileNames, step: int, prefix: str, media: Mapping[str, Any], suffix: str) -> None:
     for name, item in media.items():
-        write_media(run.folder / layout.MEDIA, f"{prefix}/{name}{suffix}", step, item, run.config.media)
+        tag = f"{prefix}/{name}{suffix}"
+        write_media(run.folder / layout.MEDIA / folders.of(tag), tag, step, item, run.config.media)
 
 
 def _evaluate(
     run: Run, model: nn.Module, name: str, dataset: Any, limit: int | None, progress: Progress, writes_files: bool
 ) -> dict[str, float]:
-    config, stem = run.config.eval, file_name(name.replace("/", "-"))
+    names = FileNames(separator="-")
+    stems = {each: names.of(each) for each in run.data.val | run.data.test}
+    config, stem = run.config.eval, stems[name]
     # Loss terms are means over a batch, so only a batch of one gives a sample's own.
     size = 1 if config.save_metrics and not defines(run.task, "metrics") else None
     save = (

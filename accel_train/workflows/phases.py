@@ -17,7 +17,7 @@ from accel_train.config.schema import Config, Phase
 from accel_train.lifecycle import compatibility
 from accel_train.lifecycle.finishing import move_export
 from accel_train.lifecycle.launching import launch
-from accel_train.lifecycle.resuming import find_origin, has_gone_back, is_kin
+from accel_train.lifecycle.resuming import find_origin, has_gone_back, is_kin, resumed_from
 from accel_train.reporting.results import closing_summary, write_results
 from accel_train.storage import layout
 from accel_train.storage.checkpoints import list_checkpoints, open_checkpoint
@@ -114,8 +114,9 @@ def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) ->
                 "Phases can only be added at the end. Add --fresh to start over, or choose another --out."
             )
     if config.resume and not has_gone_back(config, read_record(top), describe(task, config)):
+        source = resumed_from(config.resume, describe(task, config))
         _go_back(config, top, phases)
-        update_record(top, resumed_from=[str(config.resume.resolve()), describe(task, config)])
+        update_record(top, resumed_from=source)
     elif not (config.fresh or record) and config.checkpoint.remote:  # an empty disk takes up the mirrored run's id
         prepare_remote(phases[0].config, top / layout.PHASES / names[0] / layout.CHECKPOINTS)
         if mirrored := read_record(top / layout.PHASES / names[0]):

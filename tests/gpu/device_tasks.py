@@ -98,14 +98,14 @@ class Traced(Regression):
 
 @dataclass
 class Segmenting(accel_train.Task):
-    """Its cross-entropy has no deterministic form on CUDA."""
+    """The gradient of its pooling has no deterministic form on CUDA."""
 
     def build_data(self):
         images = torch.randn(72, 3, 4, 4)
         return accel_train.Data(*(TensorDataset(part, part.argmax(1)) for part in images.split(64)))
 
     def build_model(self):
-        return nn.Conv2d(3, 3, 1)
+        return nn.Sequential(nn.Conv2d(3, 3, 1, padding=1), nn.AdaptiveAvgPool2d(4))
 
     def losses(self, model, batch, progress):
         return {"ce": nn.functional.cross_entropy(model(batch[0]), batch[1])}

@@ -67,7 +67,11 @@ def _subject(arguments: list[str], folder: Path, is_strict: bool) -> Subject:
         "weights": "average",
     }
     short["checkpoint"] = {"every": 10**9, "never": False, "remote": None}
-    short["distributed"] = {"shard": False, "backend": "gloo" if "WORLD_SIZE" in os.environ else None}
+    short["distributed"] = {
+        "shard": False,
+        "exact_sum": False,
+        "backend": "gloo" if "WORLD_SIZE" in os.environ else None,
+    }
     # Six steps cannot tell a misspelt term from a late one: as in a dry run, that is only a warning.
     return Subject(
         task, dataclasses.replace(overlay(config, short), dry_run=True, _is_trial=True), config.steps or 1000
@@ -98,14 +102,23 @@ def _in_child(
     os._exit(0)
 
 
+def _start(arguments: tuple[Any, ...], in_new_interpreter: bool) -> Any:
+    """Forks of a server that has done the imports spare seconds, but share its hash seed, and so the order of a set.
+
+    The run that the others are compared with therefore has an interpreter, and a hash seed, of its own.
+    """
+    context: Any = multiprocessing.get_context("spawn" if in_new_interpreter else "forkserver")
+    context.set_forkserver_preload(["accel_train.loop", "torch._dynamo", "torch.utils.tensorboard"])
+    child = context.Process(target=_in_child, args=arguments)
+    child.start()
+    return child
+
+
 class Trials:
     def __init__(self, arguments: list[str], folder: Path) -> None:
         self._arguments, self._folder = arguments, folder
         self.is_strict = True
         """On a GPU, allow only deterministic algorithms."""
-        # Forked from a server that has done the imports and nothing else: fresh, and without seconds of start-up.
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["accel_train.loop", "torch._dynamo", "torch.utils.tensorboard"])
         self._env = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // 2))}
 
     def together(self, *trials: tuple[Trial, str]) -> list[Any]:
@@ -123,19 +136,10 @@ class Trials:
     def _run(self, trials: list[tuple[Trial, str, dict[str, str]]], is_one_job: bool) -> list[Any]:
         children, waiting = [], {}
         for number, (trial, name, env) in enumerate(trials):
-            ours, theirs = self._context.Pipe(duplex=False)
-            folder = self._folder / name
-            arguments = (
-                trial,
-                self._arguments,
-                folder,
-                self.is_strict,
-                os.getcwd(),
-                dict(os.environ) | self._env | env,
-                theirs,
-            )
-            children.append(self._context.Process(target=_in_child, args=arguments))
-            children[-1].start()
+            ours, theirs = multiprocessing.Pipe(duplex=False)
+            environment = dict(os.environ) | self._env | env
+            arguments = (trial, self._arguments, self._folder / name, self.is_strict, os.getcwd(), environment, theirs)
+            children.append(_start(arguments, in_new_interpreter=name == "whole"))
             theirs.close()
             waiting[ours] = number
         late = Finding(

@@ -63,6 +63,8 @@ def _read_json(path: Path) -> dict[str, Any]:
             content = json.loads(raw.decode("cp1252"))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a list of frames. Is it the right file?") from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}. Mend that place, or export it again.") from None
     if not isinstance(content, dict) or not isinstance(content.get("frames"), list) or not content["frames"]:

@@ -1,0 +1,78 @@
+"""`accel-train replay RUN --step N`: rebuild the moment before a step on one process, and examine that step."""
+
+import dataclasses
+import pdb
+import tempfile
+from pathlib import Path
+
+import torch
+import tyro
+
+from accel_train.base.errors import UserError
+from accel_train.base.host_copy import host_copy
+from accel_train.commands.replay.examination import Examination
+from accel_train.commands.replay.rebuilding import compare_with_log, find_start, run_until
+from accel_train.lifecycle.opening import open_run
+from accel_train.lifecycle.process_state import load_process_state
+from accel_train.model.building import build_model
+from accel_train.model.forward_pass import prepare_batch
+from accel_train.runtime.threads import using_threads
+from accel_train.storage.checkpoints import PROCESSES
+from accel_train.storage.plain_pickles import load_pickle
+from accel_train.storage.weights import model_tensors, save_weights
+from accel_train.task import defines
+
+
+def replay(run: Path, /, step: int, task: str | None = None, save: Path | None = None, debug: bool = False) -> None:
+    """Train again up to a step, and show its terms, the samples and the module to blame, and its largest gradients.
+
+    Nothing in the run folder changes. It imports the task file that the run was trained with.
+
+    Args:
+        run: The run folder.
+        step: The step, as the logs count it.
+        task: The task as file.py:Class, if its file has moved.
+        save: A new folder to write the weights before that step, and each micro-batch, into.
+        debug: Open pdb in the task's losses, on the micro-batch to blame.
+    """
+    if save and save.exists() and (not save.is_dir() or any(save.iterdir())):
+        raise UserError(f"--save {save} is not empty. Choose a new folder.")
+    with tempfile.TemporaryDirectory(prefix="accel-train-replay-") as scratch:
+        start = find_start(run, step, task, Path(scratch))
+        print(f"Replaying {run} from {f'step {start.step}' if start.step else 'its start'} up to step {step}.")
+        with using_threads(start.threads):
+            run_until(start, step - 1)
+            print(compare_with_log(run, Path(scratch), start.step, step - 1))
+            with open_run(start.task, dataclasses.replace(start.config, workers=0)) as opened:
+                model = build_model(opened)
+                if opened.checkpoint:
+                    load_process_state(opened, model, load_pickle(opened.checkpoint.path / PROCESSES))
+                examination = Examination(opened, model)
+                if save:
+                    _save(examination, save)
+                for line in examination.lines(start.processes):
+                    print(line)
+                if debug:
+                    _debug(examination)
+
+
+def _save(examination: Examination, folder: Path) -> None:
+    run, model = examination.run, examination.model
+    tensors = {name: host_copy(tensor) for name, tensor in model_tensors(model).items()}
+    save_weights(tensors, folder / "model.safetensors", run.weights_info(model, {}))
+    for micro in examination.micro_batches:
+        batch = prepare_batch(run, micro, run.progress, keep_original=True)
+        torch.save(batch, folder / f"micro-batch-{micro.number}.pt")
+    print(f"Wrote the weights, and each micro-batch as the task's losses get it, to {folder}")
+
+
+def _debug(examination: Examination) -> None:
+    run = examination.run
+    method = run.task.losses if defines(run.task, "losses") else run.task.embed
+    batch = prepare_batch(run, examination.suspect, run.progress, keep_original=True)
+    with run.accelerator.autocast():
+        pdb.runcall(method, examination.model, batch, run.progress)
+
+
+def main(arguments: list[str]) -> None:
+    tyro.cli(replay, args=arguments, prog="accel-train replay")
