@@ -68,7 +68,8 @@ class Uneven(OnMeta):
         found = model(x, depth=int(batch["index"][0]) % 4).float()
         values = {"mse": (found - batch["y"]).square().mean(1)}
         if self.takes_derivatives:
-            return values | {"slope": torch.autograd.grad(found.sum(), x)[0].norm(dim=1)}
+            found.sum().backward()  # which must leave the parameters' gradients alone
+            return values | {"slope": x.grad.norm(dim=1)}
         whole = sum(not hasattr(block.scale.factor, "to_local") for block in model.blocks)
         assert whole == (0 if "WORLD_SIZE" in os.environ else 3)
         return values

@@ -89,3 +89,10 @@ def has_state_hooks(module: nn.Module) -> bool:
     methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "_save_to_state_dict")
     hooks = module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks, module._state_dict_hooks
     return any(hooks) or any(getattr(type(module), name) is not getattr(nn.Module, name) for name in methods)
+
+
+def drop_weak_references(model: nn.Module) -> None:
+    """Recurrent layers keep them to their weights, and `swap_tensors` refuses those. torch's own `to` does the same."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs = []

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from accel_train.base.batches import cloned, to_device
-from accel_train.base.errors import shortlist
+from accel_train.base.errors import UserError, shortlist
 from accel_train.base.hazards import warn_of
 from accel_train.base.seeding import derive_key, seed_generators
 from accel_train.context import Run
@@ -22,11 +22,24 @@ from accel_train.runtime.on_demand import gathering_on_demand
 @contextmanager
 def inference(run: Run, model: nn.Module) -> Iterator[None]:
     """Collective. Evaluation mode without gradients, with the buffers that would be exported; all undone after."""
-    with rolled_back(run.task, model):
+    with rolled_back(run.task, model), _gradients_kept(model):
         for buffer in model.buffers() if run.peers.count > 1 else ():
             broadcast(buffer, run.accelerator.device)
         with torch.no_grad(), evaluation_mode(model):
             yield
+
+
+@contextmanager
+def _gradients_kept(model: nn.Module) -> Iterator[None]:
+    """A metric may call `backward`, whose gradients would else be added to the next step's."""
+    kept = {parameter: parameter.grad for parameter in model.parameters()}
+    for parameter in kept:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in kept.items():
+            parameter.grad = gradient
 
 
 @contextmanager
@@ -70,5 +83,13 @@ def call_on(run: Run, name: str, batch: EvalBatch, method: Callable[[Any], Any])
     except RuntimeError as error:
         if "does not require grad" not in str(error):
             raise
-    with torch.enable_grad():
-        return call()
+    try:
+        with torch.enable_grad():
+            return call()
+    except RuntimeError as error:
+        if run.built.sharded_root is None or "does not require grad" not in str(error):
+            raise
+        raise UserError(
+            "Evaluation takes a derivative at the parameters, which does not work with sharding (FSDP2). "
+            "Take it at the inputs, or use DDP."
+        ) from error

@@ -13,6 +13,7 @@ import psutil
 import torch
 from torch import Tensor, nn
 
+from accel_train.base.torch_private import is_batch_norm
 from accel_train.config.arithmetic import BatchSplit, divisors
 from accel_train.context import BuiltModel, LoopTrace, Run, RunState
 from accel_train.data.train_loader import MicroBatch, TrainLoader
@@ -20,11 +21,12 @@ from accel_train.lifecycle.resuming import Origin
 from accel_train.model.building import build_model
 from accel_train.model.ema import Ema
 from accel_train.model.forward_pass import loss_terms, prepare_batch
+from accel_train.model.growth import ModelChanges
 from accel_train.model.weighing import weighted_sum
 from accel_train.optim.closures import Closure
 from accel_train.optim.combined import build_optimizer
 from accel_train.runtime import fsdp
-from accel_train.runtime.memory import peak_memory
+from accel_train.runtime.memory import available_host_memory, peak_memory
 from accel_train.runtime.resource_errors import is_out_of_memory, out_of_memory
 from accel_train.storage.run_folder import read_record
 from accel_train.task import defines
@@ -83,7 +85,12 @@ def _search(run: Run, sizes: list[int]) -> int | str:
 
 def _sizes_that_fit(run: Run, sizes: list[int]) -> Iterator[int]:
     model, device = build_model(run), run.accelerator.device
+    ModelChanges(run, model).before_step(run.progress)
     optimizer, held = build_optimizer(run, model), [Ema(run, model), _ballast(run, model)]
+    for group in optimizer.param_groups:  # without its warm-up, a real step could lead to NaNs that the task refuses
+        group["lr"] = group.get("lr") and group["lr"] * 1e-6
+    if len(sizes) > 1 and any(is_batch_norm(module) and module.training for module in model.modules()):
+        sizes = [size for size in sizes if size > 1]  # batch norm refuses a single sample
     compute: Any = partial(_loss, run, model)
     if (root := run.built.sharded_root) is not None:
         fsdp.stop_communication(root)  # one process may run out of memory where another does not
@@ -108,7 +115,7 @@ def _sizes_that_fit(run: Run, sizes: list[int]) -> Iterator[int]:
         at_smallest = at_smallest or peak_memory(device)
         if device.type == "cpu" and next_size:
             needed = at_smallest + (peak_memory(device) - at_smallest) * 2 * next_size / size
-            if needed - psutil.Process().memory_info().rss > psutil.virtual_memory().available / run.peers.count:
+            if needed - psutil.Process().memory_info().rss > available_host_memory() / run.peers.count:
                 break
     del held
 

@@ -12,7 +12,7 @@ from accel_train.base.errors import UserError, shortlist
 from accel_train.base.hazards import warn_of
 from accel_train.base.name_globs import plain_name
 from accel_train.base.seeding import derive_key, seed_generators
-from accel_train.base.torch_private import write_count
+from accel_train.base.torch_private import drop_weak_references, write_count
 from accel_train.runtime.guest import Guest
 from accel_train.runtime.shards import is_sharded, local_part, own_rows, sharded_like
 
@@ -38,12 +38,13 @@ def fill_on_host(model: nn.Module, given: Collection[str], seed: int) -> None:
         initialiser = Initialiser(model, given)
         allocate(model, torch.device("cpu"))
         with Guest():
-            initialiser.fill(model, seed)
+            initialiser.fill(model, seed, warns=False)
 
 
 @torch.no_grad()
 def allocate(model: nn.Module, device: torch.device, names: Collection[str] | None = None) -> None:
     """Give memory to the meta tensors. Unlike `to_empty`, this keeps ties, and the values of all other tensors."""
+    drop_weak_references(model)
     for name, tensor in named_tensors(model).items():
         if local_part(tensor).is_meta and (names is None or name in names):
             empty = torch.empty(local_part(tensor).shape, dtype=tensor.dtype, device=device)
@@ -71,9 +72,10 @@ class Initialiser:
         self._writes = {name: write_count(tensors[name]) for name in self._wanted}
         self._groups = _in_groups(model, {first_names[id(t)]: t for t in tensors.values() if t.is_meta})
         self._twin = copy.deepcopy(model, {id(t): _on_meta(t) for t in tensors.values()}) if self._wanted else model
+        drop_weak_references(self._twin)
 
     @torch.no_grad()
-    def fill(self, model: nn.Module, seed: int) -> None:
+    def fill(self, model: nn.Module, seed: int, warns: bool = True) -> None:
         """Write the first values into the model, which has its memory by now, and may be sharded."""
         targets, unwritten, rewritten = named_tensors(model), [], []
         for number, group in enumerate(self._groups):
@@ -98,7 +100,14 @@ class Initialiser:
                 f"build_model left {shortlist(unwritten)} on the meta device, and nothing gives them values. Set them "
                 "in a reset_parameters() of their module, build them on the CPU, or load them with --init-from."
             )
-        if rewritten:
+        if frozen := [n for n in sorted(self._wanted) if _is_frozen_parameter(targets[n])] if warns else []:
+            warn_of(
+                "initialisation",
+                f"{shortlist(frozen, 6)} are frozen and on the meta device, so they stay at random first values: "
+                "not at pretrained ones, nor at those of a module that they were copied from.",
+                "Load them with --init-from, or copy them in before_step at step 0.",
+            )
+        if rewritten and warns:
             warn_of(
                 "initialisation",
                 f"build_model writes to {shortlist(rewritten, 6)} beyond what reset_parameters() does. On the meta "
@@ -119,6 +128,10 @@ class Initialiser:
             is_replaced = after[name] is not before[name]
             yield name, after[name], 0 if is_replaced else write_count(after[name]) - counts[name]
             _exchange(after[name], _on_meta(after[name]))
+
+
+def _is_frozen_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

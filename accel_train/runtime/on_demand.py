@@ -40,6 +40,10 @@ ATTRIBUTES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 def gathering_on_demand(root: Any, peers: Peers) -> Iterator[None]:
     """Collective at its ends. Within it, each process may use the model as it likes, without writing to it."""
     gatherer = _Gatherer(root, peers)
+    # Frozen meanwhile: a backward pass of the task's would reduce their gradients, on this process alone.
+    trainable = [parameter for parameter in root.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
     root.unshard()
     try:
         with ExitStack() as stack:
@@ -50,7 +54,11 @@ def gathering_on_demand(root: Any, peers: Peers) -> Iterator[None]:
     except Exception:
         gatherer.finish()  # the others may be waiting for this process's part
         raise
-    gatherer.finish()
+    else:
+        gatherer.finish()
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
 
 
 class _Gatherer:

@@ -152,3 +152,25 @@ def test_store_is_shared(tmp_path, out):
 def test_writes_in_place_are_counted_on_the_meta_device_too():
     weight = torch.empty(2, device="meta")
     assert torch_private.write_count(weight) == 0 and torch_private.write_count(weight.normal_().mul_(2)) == 2
+
+
+def test_callback_runs_once_all_gradients_have_arrived():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    loss = (3 * weight).sum()
+    loss.register_hook(lambda _: torch_private.after_this_backward_pass(lambda: seen.append(weight.grad.tolist())))
+    loss.backward()
+    assert seen == [[3, 3]]
+
+
+def test_modules_that_take_part_in_loading_are_known():
+    hooked = torch.nn.Linear(1, 1)
+    hooked.register_load_state_dict_post_hook(print)
+    modules = torch.nn.Linear(1, 1), hooked, torch.nn.BatchNorm1d(1)
+    assert list(map(torch_private.has_state_hooks, modules)) == [False, True, True]
+
+
+def test_recurrent_layer_lets_go_of_its_weights():
+    layer = torch.nn.LSTM(1, 1)
+    torch_private.drop_weak_references(layer)
+    torch.utils.swap_tensors(layer.weight_ih_l0, torch.nn.Parameter(torch.zeros(4, 1)))
+    assert torch.equal(layer(torch.ones(1, 1))[0], layer(torch.zeros(1, 1))[0])

@@ -12,7 +12,7 @@ from tasks import Net, Points, Regression, Sampled, Stream, make_points, task_wi
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, random_split
 
 from accel_train import Data, UserError
-from accel_train.base.batches import cloned, collate, first_samples, to_device
+from accel_train.base.batches import cloned, collate, some_samples, to_device
 
 FLAGS = "--steps 12 --micro-batches 4 --task.dropout 0.2 --task.noise 0.1 --log.every 3 --eval.every-epochs 2"
 
@@ -185,7 +185,7 @@ def test_batch_keeps_its_class_and_leaves_the_samples_alone(kind):
         (batch, 3),
         (cloned(batch), 3),
         (to_device(batch, torch.device("cpu")), 3),
-        (first_samples(batch, 2, 3), 2),
+        (some_samples(batch, slice(2), 3), 2),
     ):
         assert type(made) is type(samples[0]) and made["ids"].shape == (rows, 2)
         assert kind not in (Attributes, OwnDict) or made.ids is made["ids"]

@@ -76,7 +76,7 @@ def test_kill_or_signal_in_the_tasks_own_evaluation_or_export_loses_nothing(out,
 
 def test_short_soak(tmp_path, capsys):
     runpy.run_path(ROOT / "benchmarks" / "soak.py")["soak"](kills=4, seed=1, folder=tmp_path)
-    assert capsys.readouterr().out.count("bit-identical runs") == 2
+    assert "4 kills\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -146,3 +146,32 @@ def test_processes_agree_on_the_size_that_fits_all(out, other, sharding):
     )
     Job(f"{LARGE}:Limited", other, f"{flags} 4", 2, env={"ROOM": 11}).succeed()
     assert_same_run(out, other)
+
+
+def test_auto_suits_batch_norm_and_a_model_that_before_step_prepares(out, other):
+    task = task_with(
+        before_step=lambda _, model, progress: setattr(model, "scale", 2.0),
+        losses=lambda _, model, batch, __: {"size": model.scale * model(batch["x"]).square().mean()},
+    )
+    task.batch_norm = True
+    assert_close(fit(task, out, steps=2, micro_batch_size="auto"), fit(task, other, steps=2), tolerance=0)
+
+
+def test_recurrent_layer_is_filled_and_a_frozen_copy_is_named(out, capsys):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.student = nn.LSTM(4, 16)
+            self.teacher = nn.Linear(4, 1).requires_grad_(False)
+
+        def forward(self, x):
+            return self.student(x)[0]
+
+    found = weights(fit(on_meta(Model), out, steps=1, optim={"lr": 0}))["student.weight_hh_l0"]
+    assert 0.24 < found.abs().max() <= 0.25
+    assert "teacher.bias, teacher.weight are frozen and on the meta device" in capsys.readouterr().err
+
+
+def test_backward_pass_in_a_metric_leaves_training_alone(out, other):
+    train(f"{LARGE}:Uneven", out, f"{FLAGS} --task.takes-derivatives")
+    assert_close(out, train(f"{LARGE}:Uneven", other, FLAGS), tolerance=0)

@@ -137,3 +137,9 @@ def test_key_that_may_not_create_the_bucket_still_mirrors(out, other, monkeypatc
     monkeypatch.setattr(memory.MemoryFileSystem, "makedirs", refuse)
     train("Regression", out, f"{FLAGS} --checkpoint.remote memory://shared-bucket/mine")
     assert Remote("memory://shared-bucket/mine").whole_steps() == [25, 30]
+
+
+def test_mistyped_bucket_is_refused_and_not_created(server, out):
+    with pytest.raises(UserError, match="there is no bucket 'rnus'"):
+        train("Regression", out, "--steps 2 --checkpoint.remote s3://rnus/run")
+    assert Remote("s3://runs").fs.ls("") == ["runs"]

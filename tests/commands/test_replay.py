@@ -1,0 +1,67 @@
+"""`accel-train replay` traces a step of any run to its sample and module, and changes nothing."""
+
+import io
+import re
+
+import pytest
+import torch
+from launching import ROOT, Job, assert_close, train, weights
+
+from accel_train import UserError
+from accel_train.commands.replay import replay
+
+BAD = f"{ROOT}/tests/cluster_tasks.py:BadSample"
+FLAGS = "--task.train-size 640 --task.dropout 0.2 --steps 40 --batch-size 16 --micro-batch-size 4 --log.every 1"
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def named_step(output, out):
+    return int(re.search(rf"accel-train replay {out} --step (\d+)", output)[1])
+
+
+@pytest.mark.parametrize(
+    "flags", ["--checkpoint.never", "--checkpoint.every 3 --checkpoint.keep 99 --distributed.shard"]
+)
+def test_nan_in_a_two_process_run_is_traced_to_its_sample_and_module(out, flags, capsys):
+    step = named_step(Job(BAD, out, f"{FLAGS} {flags}", 2).succeed().output, out)
+    before = contents(out)
+    replay(out, step)
+    said = capsys.readouterr().out
+    assert "To blame: train sample 417." in said and "the output of 0 (Logarithm) is not finite, though" in said
+    assert ("its start" in said) == ("never" in flags) and "did not meet" not in said
+    assert len(re.findall(r"micro-batch \d on process \d: mse", said)) == 4 and contents(out) == before
+
+
+def test_finite_spike_is_logged_and_traced(out, capsys):
+    train(BAD, out, f"{FLAGS} --task.value 1000 --seed 3 --steps 80")
+    replay(out, named_step(capsys.readouterr().err, out))
+    said = capsys.readouterr().out
+    assert "logged values on the way, exactly" in said and re.search(r"in micro-batch \d: train sample 417 ", said)
+
+
+def test_gradient_that_is_not_finite_is_traced_to_the_losses(out, capsys):
+    replay(train("Poisoned", out, "--steps 6 --task.kind gradient"), 4)
+    assert "it went wrong in the task's losses" in capsys.readouterr().out
+
+
+def test_it_writes_the_weights_and_batches_and_opens_a_debugger(out, other, tmp_path, capsys, monkeypatch):
+    train("Regression", out, "--phases warm steps=3 tune steps=5 --micro-batch-size 16")
+    monkeypatch.setattr("sys.stdin", io.StringIO("p 'at', progress.phase, progress.step\ncontinue\n"))
+    replay(out, 6, save=tmp_path / "saved", debug=True)
+    assert "('at', 'tune', 2)" in capsys.readouterr().out
+    train("Regression", other, "--phases warm steps=3 tune steps=2 --micro-batch-size 16")
+    assert_close(weights(tmp_path / "saved"), weights(other), tolerance=0)
+    assert torch.load(tmp_path / "saved" / "micro-batch-1.pt")["x"].shape == (16, 4)
+
+
+def test_it_says_when_it_misses_the_logged_values(out, capsys, monkeypatch):
+    train(f"{ROOT}/tests/cluster_tasks.py:Differing", out, "--steps 9 --log.every 1")
+    monkeypatch.setenv("ODD", "samples")
+    monkeypatch.setenv("ODD_RANK", "0")
+    replay(out, 5)
+    assert "It did not meet the logged values: at step 1" in capsys.readouterr().out
+    with pytest.raises(UserError, match="ends at step 9"):
+        replay(out, 10)
