@@ -8,7 +8,7 @@ from accel_train.commands.entry import command
 from accel_train.config.layers import configure
 from accel_train.config.mailbox import Validation
 from accel_train.config.schema import Config
-from accel_train.media import Figure, Image, Media, Mesh, Text, Video
+from accel_train.media import Figure, Image, Media, Mesh, Text, Video, Viewpoint
 from accel_train.model.exporting import load_model
 from accel_train.task import Data, Progress, Task
 from accel_train.training.step_result import Step
@@ -30,6 +30,7 @@ __all__ = [
     "UserError",
     "Validation",
     "Video",
+    "Viewpoint",
     "command",
     "configure",
     "fit",

@@ -1,5 +1,6 @@
 """Marks that tell what each result of `visualize` is. Pixels and colours are floats from 0 to 1, or uint8."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,25 @@ class Text:
 
 Media = Image | Video | Figure | Mesh | Text
 """Any of the things that `visualize` may return."""
+
+
+@dataclass(frozen=True)
+class Viewpoint:
+    """A pinhole camera that a viewer wants a picture from. Its principal point is the picture's centre."""
+
+    T_world_camera: Tensor
+    """(4, 4), on the host, with OpenCV's axes: x right, y down, z forward."""
+    width: int
+    height: int
+    fov_y: float
+    """The vertical field of view, in radians."""
+    distance: float = 1.0
+    """To the point that it looks at, around which the viewer turns."""
+
+    @property
+    def focal_length(self) -> float:
+        """In pixels."""
+        return self.height / 2 / math.tan(self.fov_y / 2)
 
 
 def on_host(values: Any) -> Tensor:

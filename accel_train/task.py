@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.base.batches import collate
-from accel_train.media import Media
+from accel_train.media import Media, Viewpoint
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,18 @@ class Task:
         """Write files that then move into the run folder, and return media to show. At the end, on one process."""
         return None
 
+    def export_evaluation(self, model: Any, folder: Path) -> Mapping[str, Media] | None:
+        """Like `export_files`, for `--eval-only`: write predictions, which then move into the evaluation's folder."""
+        return None
+
+    def render_view(self, model: Any, viewpoint: Viewpoint) -> Mapping[str, Tensor]:
+        """Return `{layer: (3, H, W) from 0 to 1}`, like colour and depth, for `--view`, `view` and `render`."""
+        raise NotImplementedError
+
+    def viewpoints(self, model: Any) -> Mapping[str, Sequence[Viewpoint]]:
+        """Return paths for `render`: `orbit`, where the viewer starts too, and `cameras`, which it draws."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """Return state outside the model that training changes: tensors, numbers and strings, in lists and dicts."""
         return {}
@@ -143,7 +155,15 @@ class Task:
         """Take back what `state_dict` gave."""
 
 
-YOUNGER_METHODS = ("after_step", "build_scheduler", "embed", "batch_losses")
+YOUNGER_METHODS = (
+    "after_step",
+    "build_scheduler",
+    "embed",
+    "batch_losses",
+    "export_evaluation",
+    "render_view",
+    "viewpoints",
+)
 """Tasks were written before these existed, and may have a field or a helper of their own under such a name."""
 
 

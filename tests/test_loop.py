@@ -229,7 +229,7 @@ SECOND = "accelerator.prepare(torch.optim.SGD([model.head.bias], 0.1, 0.9))"
             "ReLU to the Accelerator after",
         ),
         ([(RESTORE, f"{SECOND}\n...")], "--precision fp16", "unscale its gradients twice"),
-        ([(RESTORE, "optimizer.add_param_group({'params': []})")], "", "add_param_group"),
+        ([(RESTORE, "optimizer.add_param_group({'params': []})")], "", "A new parameter group"),
         ([("ema.update()", "...\ncheckpoints.save()")], "", "within a step"),
         ([("ema.update()", "...\noptimizer.param_groups[0]['lr'] /= 2")], "--optim.schedule cosine", "would overwrite"),
         ([("optimizer.step(closure)", "optimizer.step()")], "--optim.name lbfgs", "LBFGS needs a closure"),

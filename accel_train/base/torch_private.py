@@ -95,4 +95,4 @@ def drop_weak_references(model: nn.Module) -> None:
     """Recurrent layers keep them to their weights, and `swap_tensors` refuses those. torch's own `to` does the same."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
-            module._flat_weight_refs = []
+            module._flat_weight_refs = [None] * len(module._flat_weight_refs)

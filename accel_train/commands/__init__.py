@@ -14,6 +14,10 @@ TOOLS = {
     "check": ("commands.check", "try a task for the faults that make runs quietly wrong"),
     "replay": ("commands.replay", "rebuild the moment before a step, and examine that step"),
     "report": ("commands.report", "write one page about a run, or compare several"),
+    "view": ("commands.view", "look around a run's scene in the browser"),
+    "render": ("commands.render", "write a video of a run's scene"),
+    "poses": ("recipes.scenes.poses", "find the camera poses of a video or of photos"),
+    "animate": ("recipes.motion.animate", "turn a recording of sensors into a BVH file, by a motion run"),
     "reconstruct": ("recipes.multiview.reconstruct", "turn images into a point cloud, by a multiview run"),
 }
 

@@ -10,7 +10,7 @@ from torch import nn
 from accel_train.base.batches import some_samples
 from accel_train.config.best_metric import key_of_best
 from accel_train.config.mailbox import Validation
-from accel_train.context import Run
+from accel_train.context import Run, RunState
 from accel_train.evaluation.best_model import BestModel, best_is_raw
 from accel_train.evaluation.inference import call_on, independently, inference
 from accel_train.evaluation.measuring import batches_of, marked_raw, measure, model_metrics
@@ -153,6 +153,12 @@ class ModelEvaluator:
 
     def _can_visualize(self) -> bool:
         return self._run.config.media.samples > 0 and defines(self._run.task, "visualize")
+
+
+def forget_unlogged_validation(state: RunState) -> None:
+    """After an error: if this step's metrics have not been logged, the resume must validate again."""
+    if not any(name.startswith("val/") and step == state.logged_step for name, step in state.metric_steps.items()):
+        state.validated_step = None
 
 
 def visualize_set(run: Run, model: nn.Module, name: str, dataset: Any, write: Callable[[str, Any, str], None]) -> None:

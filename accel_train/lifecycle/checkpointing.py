@@ -20,6 +20,7 @@ from accel_train.base.host_copy import host_copy
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
 from accel_train.evaluation.best_model import restore_best_file
+from accel_train.evaluation.evaluator import forget_unlogged_validation
 from accel_train.lifecycle import accelerator_state
 from accel_train.lifecycle.process_state import load_process_state, process_state
 from accel_train.model.ema import Ema
@@ -270,8 +271,7 @@ class Checkpoints:
                 run.peers.do_all_arrive(f"failed/{self._launch}", SECONDS_TO_FAIL_TOGETHER)
                 and skips_in_a_row(state) < 2
             ):
-                if not any(n.startswith("val/") and at == state.logged_step for n, at in state.metric_steps.items()):
-                    state.validated_step = None  # its metrics have not been logged, so the resume validates again
+                forget_unlogged_validation(state)
                 self.save()
                 self.wait()
                 run.ending.is_saved_after_error = True

@@ -1,30 +1,23 @@
 """The end of a launch: after a stop, how to resume; after the last step, the exports and the results."""
 
-import copy
 import logging
-import os
-import shutil
 import signal
-from collections.abc import Mapping
-from pathlib import Path
+from contextlib import nullcontext
 
-import torch
 from torch import nn
 
 from accel_train.base import launcher
-from accel_train.base.atomic_files import scratch_folder, unused_path
-from accel_train.base.errors import Interrupted, UserError
+from accel_train.base.errors import Interrupted
 from accel_train.context import Run
 from accel_train.evaluation.evaluator import ModelEvaluator
-from accel_train.evaluation.inference import inference
-from accel_train.media import Media
+from accel_train.lifecycle.task_exports import collect_exports, with_whole_model
 from accel_train.model.ema import Ema
 from accel_train.model.evaluation_weights import evaluation_weights
-from accel_train.model.exporting import export_weights, load_model
+from accel_train.model.exporting import export_weights
 from accel_train.reporting import results as results_files
 from accel_train.reporting.reporter import Reporter
 from accel_train.storage import layout
-from accel_train.storage.run_folder import read_record, update_record
+from accel_train.storage.run_folder import update_record
 from accel_train.task import defines
 
 log = logging.getLogger(__name__)
@@ -63,16 +56,13 @@ def export_task_files(run: Run, model: nn.Module, evaluator: ModelEvaluator, rep
     """Call the task's `export_files`, with the best weights if those are tracked. Collective."""
     if not defines(run.task, "export_files"):
         return
-    if run.built.sharded_root is None:
-        with evaluator.final_weights(), inference(run, model):
-            run.peers.on_main(lambda: reporter.log_media("final", _export_files(run, model)))
-        return
-    # No device has room for it whole, so the task gets it on the host, from the file.
-    source = run.folder / (layout.MODEL if run.state.best_step is None else layout.BEST_MODEL)
-    with torch.no_grad():
-        run.peers.on_main(
-            lambda: reporter.log_media("final", _export_files(run, load_model(source, copy.copy(run.task))))
-        )
+
+    def export(whole: nn.Module) -> None:
+        reporter.log_media("final", collect_exports(run, run.task.export_files, whole))
+
+    weights = run.folder / (layout.MODEL if run.state.best_step is None else layout.BEST_MODEL)
+    with nullcontext() if run.built.sharded_root else evaluator.final_weights():
+        with_whole_model(run, model, weights, export)
 
 
 def write_results(run: Run, reporter: Reporter) -> None:
@@ -81,29 +71,6 @@ def write_results(run: Run, reporter: Reporter) -> None:
     run.ending.complete()
     if run.config._mailbox:
         run.config._mailbox.stopped.discard(run.top)
-
-
-def _export_files(run: Run, model: nn.Module) -> Mapping[str, Media]:
-    run.seed("export")
-    with scratch_folder(run.folder / "exports") as scratch:
-        media = run.task.export_files(model, scratch)
-        for path in sorted(scratch.iterdir()):
-            if path.name in layout.OWN_NAMES:
-                raise UserError(f"export_files wrote {path.name}, a name that the run itself uses. Choose another.")
-            move_export(path, run.folder)
-    return media or {}
-
-
-def move_export(source: Path, folder: Path) -> None:
-    """It replaces an earlier export of this run, and never a file of the user's."""
-    exports, target = read_record(folder).get("exports", []), folder / source.name
-    if source.name not in exports and os.path.lexists(target):
-        target = unused_path(target.with_name(f"exported-{source.name}"))
-        log.warning(f"{folder / source.name} is not this run's, so the export goes to {target}.")
-    update_record(folder, exports=sorted({*exports, target.name}))
-    if target.is_dir():
-        shutil.rmtree(target)
-    source.replace(target)
 
 
 def _write_results(run: Run, reporter: Reporter) -> None:

@@ -124,7 +124,7 @@ def _data_info(run: Run) -> Mapping[str, Any]:
     if run.config.init_from and run.config.init_strict:
         info = weight_sources.read_info(run.config.init_from)
         if is_same_task(info.config.get("recipe"), type(run.task)):
-            if other := [key for key, value in run.data.info.items() if info.data_info.get(key) != value]:
+            if other := [key for key, value in run.data.info.items() if info.data_info.get(key, value) != value]:
                 log.warning(
                     f"The data gives another {shortlist(other)} than {run.config.init_from} was trained with. "
                     "The model keeps the stored one; --no-init-strict builds it for this data instead."

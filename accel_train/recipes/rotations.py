@@ -34,3 +34,28 @@ def degrees_between(first: Tensor, second: Tensor) -> Tensor:
 def rotate(rotations: Tensor, vectors: Tensor) -> Tensor:
     """As a sum of products, which stays in float32 under autocast."""
     return (rotations * vectors[..., None, :]).sum(-1)
+
+
+def from_quaternion(quaternions: Tensor) -> Tensor:
+    """(..., 4) as w, x, y, z, of any length."""
+    w, x, y, z = F.normalize(quaternions, dim=-1).unbind(-1)
+    entries = [
+        *(1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
+        *(2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),
+        *(2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)),
+    ]
+    return torch.stack(entries, dim=-1).unflatten(-1, (3, 3))
+
+
+def to_quaternion(rotations: Tensor) -> Tensor:
+    """(..., 4) as w, x, y, z. Each row below is the quaternion times one of its entries; the largest is exact."""
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = (row.unbind(-1) for row in rotations.unbind(-2))
+    entries = [
+        *(1 + xx + yy + zz, zy - yz, xz - zx, yx - xy),
+        *(zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx),
+        *(xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy),
+        *(yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz),
+    ]
+    rows = torch.stack(entries, dim=-1).unflatten(-1, (4, 4))
+    best = rows.diagonal(dim1=-2, dim2=-1).argmax(-1)
+    return F.normalize(rows.take_along_dim(best[..., None, None], dim=-2)[..., 0, :], dim=-1)

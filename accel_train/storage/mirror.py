@@ -39,7 +39,8 @@ class Remote:
 
     def make_folder(self, path: str) -> None:
         if not self._is_s3:  # which has no folders, and would create a bucket
-            self.fs.makedirs(path, exist_ok=True)
+            with suppress(PermissionError):  # a key may write files and not folders; if neither, the write says so
+                self.fs.makedirs(path, exist_ok=True)
 
     @property
     def _is_s3(self) -> bool:

@@ -32,6 +32,7 @@ from accel_train.evaluation.measuring import (
 from accel_train.evaluation.sample_values import per_sample
 from accel_train.lifecycle.assembling import assemble
 from accel_train.lifecycle.launching import launch, output_folder
+from accel_train.lifecycle.task_exports import collect_exports, with_whole_model
 from accel_train.model.building import build_model
 from accel_train.model.weight_loading import load_weights
 from accel_train.reporting.media_files import write_media
@@ -103,6 +104,8 @@ def evaluate_only(task: Task, config: Config) -> None:
         if best:  # as the run itself tests
             results["best_step"] = load_best(run, model, best)
             results |= _test(run, model, progress, writes_files=True)
+        if defines(task, "export_evaluation"):
+            _export(run, model, best or source, results.get("best_step", info.step))
         run.peers.on_main(lambda: write_results(run.folder, results, run.data.val | run.data.test))
         log.info(closing_summary(run.folder, results))
 
@@ -137,6 +140,13 @@ def _test(run: Run, model: nn.Module, progress: Progress, writes_files: bool) ->
         for name, dataset in run.data.test.items():
             metrics |= _evaluate(run, model, name, dataset, None, progress, writes_files)
     return metrics
+
+
+def _export(run: Run, model: nn.Module, weights: Path, step: int) -> None:
+    def export(whole: nn.Module) -> None:
+        _write_media(run, FileNames(), step, "final", collect_exports(run, run.task.export_evaluation, whole), "")
+
+    with_whole_model(run, model, weights, export)
 
 
 def _begin(run: Run) -> None:

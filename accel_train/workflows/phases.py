@@ -15,9 +15,9 @@ from accel_train.config.arithmetic import micro_batch_size_of, split_batch
 from accel_train.config.layers import describe, overlay, to_yaml
 from accel_train.config.schema import Config, Phase
 from accel_train.lifecycle import compatibility
-from accel_train.lifecycle.finishing import move_export
 from accel_train.lifecycle.launching import launch
 from accel_train.lifecycle.resuming import find_origin, has_gone_back, is_kin, resumed_from
+from accel_train.lifecycle.task_exports import move_export
 from accel_train.reporting.results import closing_summary, write_results
 from accel_train.storage import layout
 from accel_train.storage.checkpoints import list_checkpoints, open_checkpoint

@@ -59,8 +59,8 @@ def find_start(top: Path, step: int, reference: str | None, scratch: Path) -> St
 
     checkpoints = [p for p in store.list_checkpoints(folder / layout.CHECKPOINTS) if store.step_of(p.name) < step]
     newest = next((path for path in reversed(checkpoints) if not store.find_damage(path)), None)
-    (scratch / layout.CHECKPOINTS).mkdir()
     for path in checkpoints[: checkpoints.index(newest) + 1] if newest else ():  # earlier ones may hold the best model
+        (scratch / layout.CHECKPOINTS).mkdir(exist_ok=True)
         (scratch / layout.CHECKPOINTS / path.name).symlink_to(path.resolve())
 
     settings = read_config_file(folder / layout.CONFIG)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
-from accel_train.recipes.decoding import decode_text
 from accel_train.recipes.rotations import from_axis_angle
+from accel_train.recipes.text_files import read_text
 
 log = logging.getLogger(__name__)
 
-MAX_BYTES = 256 * 2**20
+MOST_MIB = 256
+KINDS_OF_CHANNEL = ("position", "rotation", "scale")
 STATEMENT = re.compile(
     r"\b(?:ROOT|JOINT)[ \t]+([^\r\n{]+)|\b(End[ \t]+Site)|\bOFFSET((?:\s+[^\s}]+){3})"
     r"|\bCHANNELS\s+\d+((?:\s+[XYZ][a-z]+)*)|(\})",
@@ -33,6 +34,8 @@ class Animation:
     translations: Tensor  # (T, J, 3), in the parent's frame
     rotations: Tensor  # (T, J, 3, 3), likewise
     frame_seconds: float
+    end_sites: Sequence[tuple[int, Sequence[float]]] = ()
+    """The tips of the last bones: a joint, and the offset from it."""
 
     def in_world(self) -> tuple[Tensor, Tensor]:
         """Forward kinematics: positions (T, J, 3) and rotations (T, J, 3, 3)."""
@@ -50,19 +53,18 @@ class _Joint:
     parent: int
     offset: Sequence[float] = (0.0, 0.0, 0.0)
     channels: Sequence[str] = ()
+    end_sites: tuple[Sequence[float], ...] = ()
 
 
 def read_bvh(path: Path) -> Animation:
+    text = read_text(path, MOST_MIB, "a BVH file")
     try:
-        if path.stat().st_size > MAX_BYTES:
-            raise UserError(f"{path} is over 256 MiB, the limit for a BVH file. Cut it into clips.")
-        text = decode_text(path.read_bytes())
         parts = re.fullmatch(r"(.*?)\bMOTION\s+Frames\s*:\s*(\d+)\s+Frame\s*Time\s*:\s*(\S+)(.*)", text, re.S | re.I)
         if not parts or not float(parts[3]) > 0:
             raise ValueError("it has no MOTION section with Frames and a Frame Time above 0")
         joints = _parse_hierarchy(parts[1])
         rows = _parse_frames(path, parts[4], sum(len(joint.channels) for joint in joints))
-    except (OSError, ValueError) as error:
+    except ValueError as error:
         raise UserError(f"Cannot read the BVH file {path}: {error}. Export it again, or remove it.") from None
     if len(rows) != int(parts[2]):
         log.warning(f"{path} states {parts[2]} frames and has {len(rows)}, which are used.")
@@ -77,7 +79,11 @@ def read_bvh(path: Path) -> Animation:
                 translations[:, number, axis] = values
             elif channel[1:] == "rotation":
                 rotations[:, number] @= from_axis_angle(values.deg2rad()[:, None] * torch.eye(3)[axis])
-    return Animation([j.name for j in joints], [j.parent for j in joints], translations, rotations, float(parts[3]))
+            elif (values - 1).abs().max() > 1e-3:
+                raise UserError(f"{path} scales the joint {joint.name}, which is not supported. Apply the scale first.")
+    names, parents = [joint.name for joint in joints], [joint.parent for joint in joints]
+    end_sites = [(number, offset) for number, joint in enumerate(joints) for offset in joint.end_sites]
+    return Animation(names, parents, translations, rotations, float(parts[3]), end_sites)
 
 
 def _parse_hierarchy(text: str) -> list[_Joint]:
@@ -95,10 +101,18 @@ def _parse_hierarchy(text: str) -> list[_Joint]:
             raise ValueError("its braces do not match")
         elif closing:
             open_joints.pop()
-        elif current is not None and offset:
-            joints[current].offset = [float(value) for value in offset.split()]
+        elif offset:
+            values = [float(value) for value in offset.split()]
+            if not np.isfinite(values).all():
+                raise ValueError("it has an OFFSET that is not finite")
+            if current is not None:
+                joints[current].offset = values
+            elif len(open_joints) > 1 and (owner := open_joints[-2]) is not None:
+                joints[owner].end_sites += (values,)
         elif current is not None:
             joints[current].channels = channels.lower().split()
+            if odd := [channel for channel in joints[current].channels if channel[1:] not in KINDS_OF_CHANNEL]:
+                raise ValueError(f"its channel {odd[0]} is neither a position, a rotation nor a scale")
     if not joints or open_joints:
         raise ValueError("it has no ROOT, or its braces do not match")
     return joints
@@ -130,8 +144,10 @@ def write_bvh(path: Path, animation: Animation) -> None:
         yield f"{pad}\tCHANNELS {'3' if joint else '6 Xposition Yposition Zposition'} Zrotation Xrotation Yrotation"
         for child in children:
             yield from joint_lines(child, depth + 1)
-        if not children:
-            yield from (f"{pad}\tEnd Site", f"{pad}\t{{", f"{pad}\t\tOFFSET 0 0 0", f"{pad}\t}}")
+        tips = [tip for owner, tip in animation.end_sites if owner == joint]
+        for tip in tips if tips or children else [(0, 0, 0)]:
+            values = " ".join(f"{value:.6f}" for value in tip)
+            yield from (f"{pad}\tEnd Site", f"{pad}\t{{", f"{pad}\t\tOFFSET {values}", f"{pad}\t}}")
         yield f"{pad}}}"
 
     order: list[int] = []

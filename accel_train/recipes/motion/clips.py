@@ -10,6 +10,7 @@ from torch import Tensor
 
 from accel_train import UserError
 from accel_train.recipes.motion.bvh import Animation, read_bvh
+from accel_train.recipes.motion.irregularities import without_calibration
 from accel_train.recipes.motion.skeleton import Skeleton
 from accel_train.recipes.rotations import from_6d, to_6d
 
@@ -32,7 +33,10 @@ def read_folder(folder: Path, flag: str) -> dict[str, Animation]:
     )
     if not paths:
         raise UserError(f"{flag} {folder} is not a folder with .bvh files. Check the path.")
-    return {path.relative_to(folder).with_suffix("").as_posix(): read_bvh(path) for path in paths}
+    named = {path.relative_to(folder).with_suffix("").as_posix(): read_bvh(path) for path in paths}
+    if len(named) < len(paths):
+        raise UserError(f"{flag} {folder} has clips whose names differ in the case of .bvh only. Rename one of each.")
+    return without_calibration(named)
 
 
 def require_one_skeleton(animations: Mapping[str, Animation]) -> None:
@@ -42,13 +46,13 @@ def require_one_skeleton(animations: Mapping[str, Animation]) -> None:
             odd = ", ".join(sorted(set(first.names) ^ set(animation.names))[:4])
             raise UserError(
                 f"The clips {first_name} and {name} have different skeletons: {len(first.names)} and "
-                f"{len(animation.names)} joints{f', and only one has {odd}' * bool(odd)}. "
+                f"{len(animation.names)} joints{f', and only one has {odd}' if odd else ''}. "
                 "Retarget them to one skeleton, or train on each kind in a folder of its own."
             )
 
 
 def to_clip(animation: Animation, skeleton: Skeleton) -> Clip:
-    joints = [animation.names.index(name) for name in skeleton.names]
+    joints = skeleton.joints_in(animation)
     positions, rotations = animation.in_world()
     last = len(positions) - 1
     stretch = animation.frame_seconds * FPS
@@ -73,14 +77,16 @@ def to_animation(clip: Clip, skeleton: Skeleton) -> Animation:
     translations = torch.tensor(skeleton.offsets).repeat(len(clip.root), 1, 1)
     translations[:, 0] = clip.root
     local = parents.transpose(-1, -2) @ clip.rotations
-    return Animation(
-        list(skeleton.names), list(skeleton.parents), translations / skeleton.meters_per_unit, local, 1 / FPS
-    )
+    translations /= skeleton.meters_per_unit
+    return Animation(list(skeleton.names), list(skeleton.parents), translations, local, 1 / FPS, skeleton.end_sites)
 
 
 def split_names(names: list[str]) -> tuple[list[str], list[str], list[str]]:
     """Whole clips: a tenth to choose the best model and another tenth to test, by their names and not by the seed."""
     if len(names) < 3:
-        raise UserError(f"There are {len(names)} clips, and training, validation and test need one each. Add more.")
+        raise UserError(
+            f"There are {len(names)} clips, and training, validation and test need one each. Add more, "
+            "or only test on them, with --task.test-sets NAME FOLDER."
+        )
     shuffled, tenth = sorted(names, key=lambda name: hashlib.sha256(name.encode()).digest()), max(1, len(names) // 10)
     return shuffled[2 * tenth :], shuffled[:tenth], shuffled[tenth : 2 * tenth]

@@ -2,16 +2,26 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_train.recipes.motion.sensors import READING_WIDTH
+from accel_train.recipes.motion.sensors import READING_WIDTH, Sensors
 from accel_train.recipes.motion.skeleton import Skeleton
 from accel_train.recipes.rotations import from_6d, to_6d
 
 POSE_SPREAD = 0.3  # about that of a rotation's entries around their mean, so that the noise suits them
+
+
+@dataclass(frozen=True)
+class Use:
+    """How the model is applied to a recording: the task's settings of the same names."""
+
+    sensors: Sensors
+    sampling_steps: int
+    smoothing: float
 
 
 class Block(nn.Module):
@@ -31,6 +41,7 @@ class Poser(nn.Module):
     """A state is (B, T, 6 J + 3): each joint's rotation and the root's velocity, in the pelvis sensor's frame."""
 
     mean_pose: Tensor
+    use: Use
 
     def __init__(self, skeleton: Skeleton, mean_pose: Sequence[Sequence[float]], width: int, layers: int) -> None:
         super().__init__()
@@ -60,7 +71,8 @@ class Poser(nn.Module):
     @torch.no_grad()
     def sample(self, readings: Tensor, steps: int) -> tuple[Tensor, Tensor]:
         """DDIM, for readings (B, T, READING_WIDTH) of any length: rotations and root velocity."""
-        noisy = torch.randn(*readings.shape[:2], self.state_width, device=readings.device)
+        chance = torch.Generator().manual_seed(0)  # so that a recording has one prediction
+        noisy = torch.randn(*readings.shape[:2], self.state_width, generator=chance).to(readings.device)
         angles = [math.pi / 2 * (1 - step / steps / 2) for step in range(steps)]  # the last half of the way in one step
         for angle, following in zip(angles, [*angles[1:], 0.0], strict=True):
             clean = self(noisy, noisy.new_full((len(noisy), 1, 1), angle), readings)

@@ -1,7 +1,9 @@
 """Six IMUs and the UWB distances between them, simulated from motion, with their faults."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,6 +46,20 @@ class Sensors:
 
 
 @dataclass(frozen=True)
+class Measurements:
+    """What the sensors give, in the world's axes and in the order of `SENSORS`."""
+
+    orientations: Tensor  # (..., T, 6, 3, 3): each bone's turn from the skeleton's rest pose
+    accelerations: Tensor  # (..., T, 6, 3), in m/s², without gravity
+    distances: Tensor  # (..., T, 15), in metres, in the order of `PAIRS`
+    dropped: str | None = None
+
+    @property
+    def R_world_pelvis(self) -> Tensor:
+        return self.orientations[..., -1, :, :]
+
+
+@dataclass(frozen=True)
 class Recording:
     """What the sensors read and what really happened, both in the frame that the pelvis sensor reports."""
 
@@ -65,7 +81,7 @@ def sensor_distances(positions: Tensor, skeleton: Skeleton) -> Tensor:
     return (positions.index_select(-2, places[0]) - positions.index_select(-2, places[1])).norm(dim=-1)
 
 
-def record(clip: Clip, skeleton: Skeleton, sensors: Sensors, is_faulty: bool) -> Recording:
+def simulate(clip: Clip, skeleton: Skeleton, sensors: Sensors, is_faulty: bool) -> Measurements:
     positions = skeleton.positions(clip.rotations) + clip.root[..., None, :]
     orientations, distances = clip.rotations[..., list(skeleton.sensors), :, :], sensor_distances(positions, skeleton)
     accelerations = F.pad(positions[..., skeleton.sensor_places, :].diff(n=2, dim=-3), (0, 0, 0, 0, 1, 1)) * FPS**2
@@ -77,27 +93,45 @@ def record(clip: Clip, skeleton: Skeleton, sensors: Sensors, is_faulty: bool) ->
         measurements = (torch.arange(distances.shape[-2]) * sensors.uwb_rate / FPS).floor()
         distances = distances + sensors.uwb_noise * torch.randn_like(distances)
         distances = distances[..., torch.searchsorted(measurements, measurements), :]
-    accelerations = accelerations * (sensors.acceleration_limit / accelerations.norm(dim=-1, keepdim=True)).clamp(max=1)
-    distances = distances * sensors.uwb / (skeleton.height if sensors.normalize_distances else 1)
+    return Measurements(orientations, accelerations, distances, sensors.dropped if is_faulty else None)
 
-    # In the pelvis sensor's frame, nothing depends on which way the person faces.
-    R_world_pelvis = orientations[..., -1, :, :]
-    R_pelvis_world = R_world_pelvis.transpose(-1, -2)
-    works = torch.tensor([not is_faulty or name != sensors.dropped for name in SENSORS]).float()
+
+def to_readings(measured: Measurements, skeleton: Skeleton, sensors: Sensors) -> Tensor:
+    """What the model takes. In the pelvis sensor's frame, nothing depends on which way the person faces."""
+    lengths = measured.accelerations.norm(dim=-1, keepdim=True)
+    accelerations = measured.accelerations * (sensors.acceleration_limit / lengths).clamp(max=1)
+    distances = measured.distances * sensors.uwb / (skeleton.height if sensors.normalize_distances else 1)
+    R_pelvis_world = measured.R_world_pelvis.transpose(-1, -2)
+    works = torch.tensor([name != measured.dropped for name in SENSORS]).float()
     readings = [
-        ((R_pelvis_world[..., None, :, :] @ orientations) * works[:, None, None])[..., :-1, :, :].flatten(-3),
+        ((R_pelvis_world[..., None, :, :] @ measured.orientations) * works[:, None, None])[..., :-1, :, :].flatten(-3),
         (rotate(R_pelvis_world[..., None, :, :], accelerations) * works[:, None]).flatten(-2) / 10,
         rotate(R_pelvis_world, torch.tensor(skeleton.up)),
-        to_6d(R_pelvis_world @ rate_of_change(R_world_pelvis, -3)) / 3,
+        to_6d(R_pelvis_world @ rate_of_change(measured.R_world_pelvis, -3)) / 3,
         3 * distances * works[PAIRS].prod(0),
     ]
+    return torch.cat(readings, dim=-1)
+
+
+def record(clip: Clip, skeleton: Skeleton, sensors: Sensors, is_faulty: bool) -> Recording:
+    measured = simulate(clip, skeleton, sensors, is_faulty)
+    R_pelvis_world = measured.R_world_pelvis.transpose(-1, -2)
+    feet = (skeleton.positions(clip.rotations) + clip.root[..., None, :])[..., skeleton.feet, :]
     return Recording(
-        torch.cat(readings, dim=-1),
-        R_world_pelvis,
+        to_readings(measured, skeleton, sensors),
+        measured.R_world_pelvis,
         R_pelvis_world[..., None, :, :] @ clip.rotations,
         rotate(R_pelvis_world, rate_of_change(clip.root, -2)),
-        rate_of_change(positions[..., skeleton.feet, :], -3).norm(dim=-1) < STANDING_SPEED,
+        rate_of_change(feet, -3).norm(dim=-1) < STANDING_SPEED,
     )
+
+
+@contextmanager
+def noise_of(clip_name: str) -> Iterator[None]:
+    """Within it, the faults are those of this clip, whoever asks: so metrics and exports see one recording."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(zlib.crc32(clip_name.encode(errors="replace")))
+        yield
 
 
 class Windows:
@@ -129,4 +163,5 @@ class WholeClips:
 
     def __getitem__(self, index: int) -> tuple[str, Recording]:
         name, clip = self.clips[index]
-        return name, record(clip, *self.setting)
+        with noise_of(name):
+            return name, record(clip, *self.setting)

@@ -35,6 +35,20 @@ class Skeleton:
     """The joint of each of `SENSORS`."""
     up: Sequence[float]
     meters_per_unit: float
+    end_sites: Sequence[tuple[int, Sequence[float]]] = ()
+    """As in the files, in their unit."""
+
+    def joints_in(self, animation: Animation) -> list[int]:
+        """A BVH file lists a joint's descendants right after it. Names alone would not do: they may repeat."""
+        count = len(self.names)
+        first = next(n for n in range(len(animation.names)) if animation.names[n : n + count] == list(self.names))
+        return list(range(first, first + count))
+
+    @property
+    def body(self) -> list[int]:
+        """All joints but those beyond the wrists and the head: fingers, eyes and jaws differ by exporter."""
+        ends = [joint for joint, parent in enumerate(self.parents) if parent in self.sensors[:2]] + [self.sensors[4]]
+        return [joint for joint in range(len(self.names)) if joint in ends or not self.ancestry[joint, ends].any()]
 
     def first_child(self, joint: int) -> int:
         return next((child for child, parent in enumerate(self.parents) if parent == joint), joint)
@@ -85,6 +99,8 @@ def find_sensor_joints(names: Sequence[str], given: Mapping[str, str], where: ob
         forms = [
             form for word in COMMON_NAMES[part] for mark in (side, side[:1]) for form in (mark + word, word + mark)
         ]
+        if names.count(given.get(sensor)) > 1:
+            raise UserError(f"{where} has several joints named {given[sensor]}. Give the {sensor} a name of its own.")
         found = [names.index(given[sensor])] if given.get(sensor) in names else []
         found += [] if sensor in given else [plain.index(form) for form in forms if form in plain]
         if not found:
@@ -115,4 +131,5 @@ def find_skeleton(animations: Sequence[Animation], sensors: list[int], meters_pe
         meters_per_unit = next((unit for unit in METERS_PER_UNIT if abs(math.log(unit / fitting)) < 0.35), fitting)
     parents = [kept.index(first.parents[joint]) if joint != root else -1 for joint in kept]
     names, meters = [first.names[joint] for joint in kept], (offsets[kept] * meters_per_unit).tolist()
-    return Skeleton(names, parents, meters, [kept.index(joint) for joint in sensors], up.tolist(), meters_per_unit)
+    tips = [(kept.index(joint), offset) for joint, offset in first.end_sites if joint in kept]
+    return Skeleton(names, parents, meters, [kept.index(j) for j in sensors], up.tolist(), meters_per_unit, tips)

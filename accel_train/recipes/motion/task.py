@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,22 @@ from torch import Tensor
 from accel_train import Data, Media, Progress, Task, UserError, import_extra
 from accel_train.recipes.constants import beside
 from accel_train.recipes.motion import clips, measures
-from accel_train.recipes.motion.bvh import write_bvh
 from accel_train.recipes.motion.clips import FPS, Clip
-from accel_train.recipes.motion.model import Poser
+from accel_train.recipes.motion.irregularities import mention_sliding_joints
+from accel_train.recipes.motion.model import Poser, Use
 from accel_train.recipes.motion.pictures import stick_figures, translation_plot
-from accel_train.recipes.motion.sensors import Recording, Sensors, WholeClips, Windows, rate_of_change, sensor_distances
+from accel_train.recipes.motion.prediction import in_world, predict, write_prediction
+from accel_train.recipes.motion.recording_files import write_recording
+from accel_train.recipes.motion.sensors import (
+    Recording,
+    Sensors,
+    WholeClips,
+    Windows,
+    noise_of,
+    rate_of_change,
+    sensor_distances,
+    simulate,
+)
 from accel_train.recipes.motion.skeleton import Skeleton, find_sensor_joints, find_skeleton
 from accel_train.recipes.motion.walks import made_up_walks
 from accel_train.recipes.rotations import rotate, to_6d
@@ -51,6 +62,8 @@ class Motion(Task):
     """Blocks of the denoiser."""
     sampling_steps: int = 3
     """Denoising steps per prediction."""
+    smoothing: float = 0.05
+    """Seconds over which a prediction is smoothed: the standard deviation of a window. 0: not at all."""
 
     def __post_init__(self) -> None:
         is_too_small = min(self.width, self.layers, self.sampling_steps) < 1 or self.window < clips.LEAST_FRAMES
@@ -59,6 +72,8 @@ class Motion(Task):
                 "Give --task.width, layers and sampling-steps 1 or more, window 8 or more, sensors.uwb-rate above 0 "
                 "and at most 30, and sensors.acceleration-limit above 0."
             )
+        if not 0 <= self.smoothing <= 1:
+            raise UserError(f"--task.smoothing is in seconds, from 0 to 1, not {self.smoothing}.")
 
     def default_settings(self) -> dict[str, Any]:
         scale = 3 if self.data else 1
@@ -80,12 +95,12 @@ class Motion(Task):
         import_extra("matplotlib.figure", "plots", "The motion recipe")  # now, not after the training
         own = clips.read_folder(self.data, "--task.data") if self.data else made_up_walks()
         more = {name: clips.read_folder(folder, "--task.test-sets") for name, folder in self.test_sets.items()}
-        clips.require_one_skeleton(
-            own | {f"{name}/{clip}": a for name, found in more.items() for clip, a in found.items()}
-        )
+        every = own | {f"{name}/{clip}": a for name, found in more.items() for clip, a in found.items()}
+        clips.require_one_skeleton(every)
         train, val, test = ({name: own[name] for name in names} for names in clips.split_names(list(own)))
         joints = find_sensor_joints(next(iter(own.values())).names, self.joints, self.data)
-        skeleton = find_skeleton(list(train.values()), joints, self.meters_per_unit)
+        skeleton = self.skeleton = find_skeleton(list(train.values()), joints, self.meters_per_unit)
+        mention_sliding_joints(every, skeleton)
 
         def usable(animations: Mapping[str, Any], least: int) -> dict[str, Clip]:
             every = {name: clips.to_clip(animation, skeleton) for name, animation in animations.items()}
@@ -100,7 +115,9 @@ class Motion(Task):
         def whole(animations: Mapping[str, Any], is_faulty: bool) -> WholeClips:
             return WholeClips(usable(animations, clips.LEAST_FRAMES), skeleton, self.sensors, is_faulty)
 
-        windows = Windows(list(usable(train, self.window).values()), self.window, skeleton, self.sensors, self.faults)
+        training, validation = usable(train, self.window), whole(val, self.faults)
+        windows = Windows(list(training.values()), self.window, skeleton, self.sensors, self.faults)
+        self.rest = WholeClips(training | dict(validation.clips), skeleton, self.sensors, True)
         self.tests = {"clean": whole(test, False), "noisy": whole(test, True)}
         self.tests |= {name: whole(animations, True) for name, animations in more.items()}
         log.info(
@@ -109,14 +126,24 @@ class Motion(Task):
             f"per unit; sensors on {', '.join(skeleton.names[joint] for joint in skeleton.sensors)}."
         )
         from_pelvis = windows.rotations[:, skeleton.sensors[-1], None].transpose(-1, -2) @ windows.rotations
-        info = {"skeleton": skeleton, "mean_pose": to_6d(from_pelvis).mean(0)}
-        return Data(windows, whole(val, self.faults), self.tests, info=info)
+        bones = asdict(skeleton)
+        info = {"end_sites": bones.pop("end_sites"), "skeleton": bones, "mean_pose": to_6d(from_pelvis).mean(0)}
+        return Data(windows, validation, self.tests, info=info)
 
     def collate_samples(self, samples: NamedRecordings) -> NamedRecordings:
         return samples  # whole clips, which differ in length
 
     def build_model(self) -> Poser:
-        return Poser(Skeleton(**self.data_info["skeleton"]), self.data_info["mean_pose"], self.width, self.layers)
+        skeleton = Skeleton(**self.data_info["skeleton"], end_sites=self.data_info.get("end_sites", ()))
+        of_clips = getattr(self, "skeleton", skeleton)  # `load_model` builds no data
+        if (of_clips.names, of_clips.parents, of_clips.up) != (skeleton.names, skeleton.parents, skeleton.up):
+            raise UserError(
+                f"The clips have another skeleton or up axis ({len(of_clips.names)} joints) than the model was trained "
+                f"on ({len(skeleton.names)}). Retarget them to it, or train a new model."
+            )
+        model = Poser(skeleton, self.data_info["mean_pose"], self.width, self.layers)
+        model.use = Use(self.sensors, self.sampling_steps, self.smoothing)
+        return model
 
     def counts(self, batch: Recording) -> dict[str, Tensor]:
         return {"foot_contact": batch.is_standing.sum()}
@@ -144,31 +171,9 @@ class Motion(Task):
             "distance": distance_errors.abs().mean(),
         }
 
-    def _clips(self, model: Poser, recording: Recording) -> tuple[Clip, Clip, Clip]:
-        """On the host: the prediction, the truth, and the mean pose standing still."""
-        found = model.sample(recording.readings[None].to(model.mean_pose.device), self.sampling_steps)
-        resting = model.from_state(model.mean_pose.new_zeros(len(recording.readings), model.state_width))
-        turn = recording.R_world_pelvis.cpu()
-
-        def in_world(rotations: Tensor, velocity: Tensor) -> Clip:
-            return Clip(turn[:, None] @ rotations.cpu(), rotate(turn, velocity.cpu()).cumsum(0) / FPS)
-
-        with torch.autocast("cpu", enabled=False):
-            return (
-                in_world(found[0][0], found[1][0]),
-                in_world(recording.rotations, recording.velocity),
-                in_world(*resting),
-            )
-
-    def _measure(self, model: Poser, found: Clip, truth: Clip, resting: Clip) -> dict[str, Tensor]:
-        with torch.autocast("cpu", enabled=False):
-            values = measures.errors(found, truth, model.skeleton) | measures.plausibility(found, model.skeleton)
-            values |= {f"{k}_baseline": v for k, v in measures.errors(resting, truth, model.skeleton).items()}
-            return values | {f"{k}_truth": v for k, v in measures.plausibility(truth, model.skeleton).items()}
-
     def metrics(self, model: Poser, batch: NamedRecordings) -> dict[str, Any]:
-        rows = [self._measure(model, *self._clips(model, recording)) for _, recording in batch]
-        return {"clip": [name for name, _ in batch]} | {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+        rows = [_measure(model, recording)[1] for _, recording in batch]
+        return {"clip": [name for name, _ in batch]} | _stacked(rows)
 
     def summarize(self, values: Mapping[str, Any]) -> dict[str, float]:
         totals = {name: tallies.sum(0) for name, tallies in values.items() if name != "clip"}
@@ -177,17 +182,47 @@ class Motion(Task):
     def visualize(self, model: Poser, batch: Recording | NamedRecordings) -> dict[str, Media]:
         if isinstance(batch, Recording):
             return {}
-        return {"prediction-truth": stick_figures(*self._clips(model, batch[0][1])[:2], model.skeleton)}
+        _, recording = batch[0]
+        with torch.autocast("cpu", enabled=False):
+            found = predict(model, recording.readings, recording.R_world_pelvis)
+            return {"prediction-truth": stick_figures(found, _truth(recording), model.skeleton)}
 
     def export_files(self, model: Poser, folder: Path) -> dict[str, Media]:
-        figures = {}
-        for name, dataset in self.tests.items():
+        name, clip = self.tests["noisy"].clips[0]
+        with noise_of(name):
+            write_recording(folder / "example-recording.csv", simulate(clip, self.skeleton, self.sensors, True))
+        return self._export_predictions(model, folder, self.tests)
+
+    def export_evaluation(self, model: Poser, folder: Path) -> dict[str, Media]:
+        self._export_predictions(model, folder, {"rest": self.rest})
+        return self._export_predictions(model, folder, self.tests)
+
+    def _export_predictions(self, model: Poser, folder: Path, sets: Mapping[str, WholeClips]) -> dict[str, Media]:
+        metrics = {}
+        for name, dataset in sets.items():
             rows = []
             for clip_name, recording in (dataset[index] for index in range(len(dataset))):
-                found, truth, resting = self._clips(model, recording)
-                rows.append(self._measure(model, found, truth, resting))
-                path = folder / "predictions" / Path(name).name / f"{clip_name}.bvh"
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_bvh(path, clips.to_animation(clips.on_the_ground(found, model.skeleton), model.skeleton))
-            figures[name] = self.summarize({key: torch.stack([row[key] for row in rows]) for key in rows[0]})
-        return {"translation-error": translation_plot(figures)}
+                found, row = _measure(model, recording)
+                rows.append(row)
+                write_prediction(folder / "predictions" / Path(name).name / f"{clip_name}.bvh", found, model.skeleton)
+            metrics[name] = self.summarize(_stacked(rows))
+        return {"translation-error": translation_plot(metrics)}
+
+
+def _truth(recording: Recording) -> Clip:
+    return in_world(recording.R_world_pelvis, recording.rotations, recording.velocity)
+
+
+def _measure(model: Poser, recording: Recording) -> tuple[Clip, dict[str, Tensor]]:
+    """The prediction and its tallies, beside the truth's own and those of the mean pose standing still."""
+    skeleton, turn = model.skeleton, recording.R_world_pelvis
+    with torch.autocast("cpu", enabled=False):
+        found, truth = predict(model, recording.readings, turn), _truth(recording)
+        resting = in_world(turn, *model.from_state(model.mean_pose.new_zeros(len(turn), model.state_width)))
+        values = measures.errors(found, truth, skeleton) | measures.plausibility(found, skeleton)
+        values |= {f"{k}_baseline": v for k, v in measures.errors(resting, truth, skeleton).items()}
+        return found, values | {f"{k}_truth": v for k, v in measures.plausibility(truth, skeleton).items()}
+
+
+def _stacked(rows: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}

@@ -8,9 +8,9 @@ import tyro
 from torch import Tensor
 
 from accel_train import Mesh, UserError, load_model
+from accel_train.recipes.image_files import by_number, list_images, read_upright
 from accel_train.recipes.multiview.geometry import centred_intrinsics, pixel_rays
 from accel_train.recipes.multiview.model import GeometryTransformer
-from accel_train.recipes.scenes.images import SUFFIXES, read_upright
 
 CAMERA_COLOR = (1.0, 0.0, 0.0)
 
@@ -25,7 +25,7 @@ def reconstruct(run: Path, images: Path, /, out: Path = Path("points.ply"), fram
         frames: Most images to use, evenly spread.
         keep: The share of points to keep, by confidence.
     """
-    paths = sorted(p for p in images.glob("[!.]*") if p.suffix.lower() in SUFFIXES and ".depth." not in p.name)
+    paths = sorted((path for path in list_images(images) if ".depth." not in path.name), key=by_number)
     if not paths or frames < 1 or not 0 < keep <= 1:
         raise UserError(
             f"Give a folder with images (not {images}?), --frames 1 or more, and --keep above 0 and at most 1."

@@ -23,7 +23,7 @@ class Multiview(Task):
     """Cameras, depth and points from a few images. Each scene is a named training set, for --data.weights."""
 
     data: Path | None = None
-    """A folder of posed RGB-D frames, or of such folders. None: two made-up rooms."""
+    """RGB-D frames as 7-Scenes, ScanNet or TUM have them, or a folder of such. None: two made-up rooms."""
     size: tuple[int, int] = (64, 48)
     """Width and height that the model sees: multiples of 8."""
     frames: tuple[int, int] = (2, 4)

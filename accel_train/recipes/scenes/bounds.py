@@ -26,11 +26,14 @@ class Bounds:
     is_bounded: bool
 
 
-def find_bounds(views: Sequence[View], points: Tensor | None = None) -> Bounds:
+def find_bounds(views: Sequence[View], points: Tensor | None = None, region: Sequence[float] | None = None) -> Bounds:
+    """`region` is a centre and a radius that the user or the files have chosen."""
     center, radius = _looked_at([view.camera for view in views])
     # Cut-out images show all there is. A few transparent pixels are only the rim that undistortion leaves.
-    transparent = sum(float((view.rgba[..., 3] == 0).float().mean()) for view in views) / len(views)
-    if transparent > 0.1 and (hull := _carve(views, center, 2 * radius)) is not None:
+    is_cut_out = sum(float((view.rgba[..., 3] == 0).float().mean()) for view in views) / len(views) > 0.1
+    if region:
+        return Bounds(list(region[:3]), region[3], is_bounded=is_cut_out)
+    if is_cut_out and (hull := _carve(views, center, 2 * radius)) is not None:
         finer = _carve(views, *hull)
         center, radius = finer or hull
         return Bounds(center.tolist(), radius, is_bounded=True)
@@ -79,7 +82,8 @@ def _carve(views: Sequence[View], center: Tensor, radius: float) -> tuple[Tensor
         block = max(
             1, math.ceil(cell * view.camera.fx / max(radius, float((view.camera.position - center).norm())) / 2)
         )
-        solid = F.max_pool2d(view.rgba[None, ..., 3].float(), block, ceil_mode=True)
+        alpha = view.rgba[..., 3] if view.mask is None else view.rgba[..., 3].where(view.mask, 255)
+        solid = F.max_pool2d(alpha[None].float(), block, ceil_mode=True)
         solid = F.max_pool2d(solid, 5, stride=1, padding=2)[0] > 0
         pixels, is_seen = view.camera.project(points)
         columns, rows = (pixels * is_seen[:, None]).nan_to_num().long().div(block, rounding_mode="floor").unbind(1)

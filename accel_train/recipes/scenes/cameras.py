@@ -9,8 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel_train import Viewpoint
+from accel_train.recipes.scenes import lenses
+
 NO_DISTORTION = (0.0,) * 8
-UNDISTORT_ROUNDS = 12
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Camera:
     cx: float
     cy: float
     distortion: tuple[float, ...] = NO_DISTORTION
-    """OpenCV's k1, k2, p1, p2, k3, k4, k5, k6; for a fisheye, its k1 to k4 and then zeros."""
+    """OpenCV's k1, k2, p1, p2, k3, k4, k5, k6, and maybe nerfstudio's factor of r⁸. A fisheye's k1 to k4."""
     is_fisheye: bool = False
 
     def resized(self, width: int, height: int) -> "Camera":
@@ -41,20 +43,37 @@ class Camera:
         pixels = torch.arange(self.width * self.height, device=self.T_world_camera.device)
         return CameraTable([self]).rays(torch.zeros_like(pixels), pixels)
 
+    @property
+    def has_lens(self) -> bool:
+        """Whether it is more than a pinhole."""
+        return self.is_fisheye or any(self.distortion)
+
+    @property
+    def coefficients(self) -> tuple[float, ...]:
+        return lenses.coefficients_of(self.distortion, self.is_fisheye)
+
     def project(self, points_world: Tensor) -> tuple[Tensor, Tensor]:
         """Pixel coordinates (N, 2), and whether each point is in front of the camera and inside its image."""
         points = (points_world - self.position) @ self.T_world_camera[:3, :3]
-        plane = points[:, :2] / points[:, 2:].clamp(min=1e-9)
-        coefficients = plane.new_tensor([self.distortion])
+        plane, is_ahead = points[:, :2] / points[:, 2:].clamp(min=1e-9), points[:, 2] > 0
         if self.is_fisheye:
-            radius = plane.norm(dim=1, keepdim=True).clamp(min=1e-9)
-            plane = plane / radius * radius.atan() * _fisheye_gain(radius.atan(), coefficients)
-        elif any(self.distortion):
-            gain, shift = _lens_terms(plane, coefficients)
-            plane = plane * gain + shift
+            across = points[:, :2].norm(dim=1, keepdim=True).clamp(min=1e-9)
+            plane, is_ahead = points[:, :2] / across * torch.atan2(across, points[:, 2:]), torch.ones_like(is_ahead)
+        if self.has_lens:
+            is_ahead &= plane.norm(dim=1) <= lenses.reach_of(self.coefficients, self.is_fisheye)[0]
+            plane = lenses.distort(plane, plane.new_tensor([self.coefficients]))
         pixels = plane * plane.new_tensor([self.fx, self.fy]) + plane.new_tensor([self.cx, self.cy])
         is_inside = ((pixels >= 0) & (pixels < pixels.new_tensor([self.width, self.height]))).all(1)
-        return pixels, is_inside & (points[:, 2] > 0)
+        return pixels, is_inside & is_ahead
+
+    def pixels_with_rays(self) -> Tensor | None:
+        """(H, W), or None for all. A model fitted to the middle of a wide lens may reach no corner of its image."""
+        reach = lenses.reach_of(self.coefficients, self.is_fisheye)[1] if self.has_lens else math.inf
+        x, y = (
+            (torch.arange(self.width) + 0.5 - self.cx) / self.fx,
+            (torch.arange(self.height) + 0.5 - self.cy) / self.fy,
+        )
+        return None if math.hypot(x.abs().max(), y.abs().max()) < reach else torch.hypot(x, y[:, None]) < reach
 
 
 def look_at(position: Tensor, target: Tensor, up: Tensor, width: int, height: int, fov_x: float) -> Camera:
@@ -67,13 +86,19 @@ def look_at(position: Tensor, target: Tensor, up: Tensor, width: int, height: in
     return Camera(T_world_camera, width, height, focal, focal, width / 2, height / 2)
 
 
+def camera_at(viewpoint: Viewpoint) -> Camera:
+    width, height, focal = viewpoint.width, viewpoint.height, viewpoint.focal_length
+    return Camera(viewpoint.T_world_camera, width, height, focal, focal, width / 2, height / 2)
+
+
 class CameraTable:
     """Many cameras as tensors, to make the rays of any mix of their pixels at once."""
 
     def __init__(self, cameras: Sequence[Camera]) -> None:
         self.poses = torch.stack([camera.T_world_camera[:3] for camera in cameras])
         self.intrinsics = self.poses.new_tensor([[c.fx, c.fy, c.cx, c.cy] for c in cameras])
-        self.distortion = self.poses.new_tensor([camera.distortion for camera in cameras])
+        self.coefficients = self.poses.new_tensor([camera.coefficients for camera in cameras])
+        self.reach = self.poses.new_tensor([lenses.reach_of(c.coefficients, c.is_fisheye)[0] for c in cameras])
         self.widths = self.poses.new_tensor([camera.width for camera in cameras], dtype=torch.long)
         self.is_fisheye = self.poses.new_tensor([camera.is_fisheye for camera in cameras], dtype=torch.bool)
         self.has_distortion = any(any(camera.distortion) for camera in cameras)
@@ -83,30 +108,10 @@ class CameraTable:
         """`pixels` count row by row within each view."""
         poses, intrinsics, widths = self.poses[views], self.intrinsics[views], self.widths[views]
         seen = (torch.stack([pixels % widths, pixels // widths], dim=1) + 0.5 - intrinsics[:, 2:]) / intrinsics[:, :2]
-        plane, coefficients = seen, self.distortion[views]
-        for _ in range(UNDISTORT_ROUNDS if self.has_distortion else 0):
-            gain, shift = _lens_terms(plane, coefficients)
-            plane = (seen - shift) / gain
+        plane = lenses.undistort(seen, self.coefficients[views], self.reach[views]) if self.has_distortion else seen
         local = F.pad(plane, (0, 1), value=1.0)
         if self.has_fisheye:
-            angle = radius = seen.norm(dim=1, keepdim=True).clamp(min=1e-9)
-            for _ in range(UNDISTORT_ROUNDS):
-                angle = radius / _fisheye_gain(angle, coefficients)
-            on_sphere = torch.cat([seen / radius * angle.sin(), angle.cos()], dim=1)
+            angle = plane.norm(dim=1, keepdim=True).clamp(min=1e-9)
+            on_sphere = torch.cat([plane / angle * angle.sin(), angle.cos()], dim=1)
             local = torch.where(self.is_fisheye[views, None], on_sphere, local)
         return poses[:, :, 3], F.normalize((poses[:, :, :3] * local[:, None]).sum(2), dim=1)
-
-
-def _lens_terms(plane: Tensor, coefficients: Tensor) -> tuple[Tensor, Tensor]:
-    """A point of the image plane appears at `plane * gain + shift`."""
-    (x, y), (k1, k2, p1, p2, k3, k4, k5, k6) = plane.unbind(1), coefficients.unbind(1)
-    r2 = x * x + y * y
-    gain = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
-    shift = [2 * p1 * x * y + p2 * (r2 + 2 * x * x), p1 * (r2 + 2 * y * y) + 2 * p2 * x * y]
-    return gain[:, None], torch.stack(shift, dim=1)
-
-
-def _fisheye_gain(angle: Tensor, coefficients: Tensor) -> Tensor:
-    k1, k2, k3, k4 = coefficients[:, :4, None].unbind(1)
-    a2 = angle * angle
-    return 1 + a2 * (k1 + a2 * (k2 + a2 * (k3 + a2 * k4)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from accel_train import Viewpoint
 from accel_train.recipes.scenes.cameras import Camera, look_at
 
 
@@ -29,6 +30,12 @@ class Orbit:
         offset = rise + (start - rise) * math.cos(angle) + torch.linalg.cross(up, start) * math.sin(angle)
         width, height = round(size * min(1, self.aspect)), round(size * min(1, 1 / self.aspect))
         return look_at(center + offset, center, up, max(1, width), max(1, height), self.fov_x)
+
+    def viewpoints(self, count: int = 72) -> list[Viewpoint]:
+        """Once round, ending where they start."""
+        cameras = [self.camera(number / count, size=640) for number in range(count + 1)]
+        fov_y, distance = 2 * math.atan(cameras[0].height / 2 / cameras[0].fy), math.hypot(*self.start)
+        return [Viewpoint(c.T_world_camera, c.width, c.height, fov_y, distance) for c in cameras]
 
 
 def find_orbit(cameras: Sequence[Camera], center: Sequence[float]) -> Orbit:

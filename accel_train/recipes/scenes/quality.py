@@ -11,8 +11,10 @@ def psnr(mse: Tensor) -> Tensor:
     return -10 * mse.clamp(min=1e-10).log10()
 
 
-def ssim(first: Tensor, second: Tensor) -> Tensor:
-    """Wang et al.'s, with a Gaussian window, over the places where the window fits."""
+def ssim(first: Tensor, second: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Wang et al.'s, with a Gaussian window, over the places where the window fits and `mask` (H, W) holds."""
+    if mask is not None:
+        first = first.where(mask[..., None], second)
     size = min(SSIM_WINDOW, *first.shape[:2])
     window = torch.softmax(-((torch.arange(size, device=first.device) - (size - 1) / 2) ** 2) / (2 * SSIM_SIGMA**2), 0)
 
@@ -25,7 +27,11 @@ def ssim(first: Tensor, second: Tensor) -> Tensor:
     variances = blur(first * first + second * second) - mean_1**2 - mean_2**2
     covariance = blur(first * second) - mean_1 * mean_2
     luminance = (2 * mean_1 * mean_2 + 0.01**2) / (mean_1**2 + mean_2**2 + 0.01**2)
-    return (luminance * (2 * covariance + 0.03**2) / (variances + 0.03**2)).mean()
+    similarity = luminance * (2 * covariance + 0.03**2) / (variances + 0.03**2)
+    if mask is None:
+        return similarity.mean()
+    weights = blur(mask[..., None])
+    return (similarity * weights).mean() / weights.mean()
 
 
 def heat_map(values: Tensor) -> Tensor:

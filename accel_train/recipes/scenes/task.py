@@ -1,19 +1,25 @@
 """What the recipes that learn from posed images have in common."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel_train import Data, Image, Media, Task, UserError
+from accel_train import Data, Image, Media, Task, UserError, Viewpoint
 from accel_train.recipes.scenes.bounds import find_bounds
+from accel_train.recipes.scenes.cameras import camera_at
 from accel_train.recipes.scenes.loading import load_scene
-from accel_train.recipes.scenes.orbit import find_orbit
+from accel_train.recipes.scenes.masks import MaskUse
+from accel_train.recipes.scenes.orbit import Orbit, find_orbit
 from accel_train.recipes.scenes.quality import depth_map, heat_map, psnr, ssim
 from accel_train.recipes.scenes.shapes import built_in_scene
-from accel_train.recipes.scenes.views import RayDataset, Rays, View, composite
+from accel_train.recipes.scenes.views import RayDataset, Rays, Scene, View, composite
+
+MOST_CAMERAS = 300
+"""So many poses are stored with the weights, for the viewer and for videos."""
 
 
 @dataclass
@@ -21,29 +27,55 @@ class SceneTask(Task):
     """Trains on rays and is judged on whole images. Its model has `render(camera, background)`."""
 
     data: Path | None = None
-    """A folder with transforms.json, transforms_train.json or a COLMAP model. None: a small built-in scene."""
+    """A folder with transforms*.json, or a COLMAP, LLFF or DTU model. None: a small built-in scene."""
     downscale: float = 1
     """Shrink the images by this factor."""
     val_views: int = 4
     """Training views to hold out where there is no val split; at most one in eight."""
     background: tuple[float, float, float] = (1.0, 1.0, 1.0)
     """Red, green and blue, from 0 to 1, behind transparent pixels and in renders."""
+    test_every: int | None = field(default=None, kw_only=True)
+    """Test on one view in so many, by name and from the first. The papers take 8."""
+    masks: MaskUse = field(default="auto", kw_only=True)
+    """Black in a mask is passed over (ignore), or is empty space (cut-out). auto: as the layout's own tool has it."""
+    region: tuple[float, float, float, float] | None = field(default=None, kw_only=True)
+    """The subject's centre x y z and its radius. None: as the files state it, or else found from the views."""
 
     def __post_init__(self) -> None:
         if not all(0 <= value <= 1 for value in self.background):
             raise UserError(f"--task.background takes three values from 0 to 1, not {self.background}.")
         if not self.downscale >= 1 or self.val_views < 0:
             raise UserError("--task.downscale must be 1 or more, and --task.val-views 0 or more.")
+        if self.test_every is not None and (self.test_every < 2 or not self.data):
+            raise UserError("--task.test-every must be 2 or more, and needs --task.data.")
+        if self.region and not (self.region[3] > 0 and all(map(math.isfinite, self.region))):
+            raise UserError(f"--task.region takes a centre x y z and a radius above 0, not {self.region}.")
 
-    def build_data(self) -> Data:
-        scene = load_scene(self.data, self.downscale, self.val_views) if self.data else built_in_scene(self.downscale)
-        bounds, cameras = find_bounds(scene.train, scene.points), [view.camera for view in scene.train]
+    def read_scene(self) -> tuple[Scene, dict[str, Any]]:
+        """The views, and what a model must know of them without its data."""
+        if self.data:
+            scene = load_scene(self.data, self.downscale, self.val_views, self.test_every, self.masks)
+        else:
+            scene = built_in_scene(self.downscale)
+        if region := self.region or scene.region:
+            region = [value - origin for value, origin in zip(region, (*scene.origin, 0), strict=True)]
+        bounds, cameras = find_bounds(scene.train, scene.points, region), [view.camera for view in scene.train]
         scales = [c.fx / (c.position - torch.tensor(bounds.center)).norm() for c in cameras]
-        info = {
+        return scene, {
             "bounds": bounds,
             "orbit": find_orbit(cameras, bounds.center),
             "pixels_per_unit": torch.stack(scales).median(),
+            "origin": scene.origin,
+            "cameras": [camera.T_world_camera[:3] for camera in cameras[:: math.ceil(len(cameras) / MOST_CAMERAS)]],
         }
+
+    @property
+    def origin(self) -> Tensor:
+        """Where the model's coordinates count from, in those of the files."""
+        return torch.tensor(self.data_info.get("origin", (0, 0, 0)), dtype=torch.float64)
+
+    def build_data(self) -> Data:
+        scene, info = self.read_scene()
         self.rays = RayDataset(scene.train)
         seen = [(view.camera.position, view.points) for view in scene.train if view.points is not None]
         self.sightings = torch.cat([torch.zeros(0, 2, 3), *(torch.stack([at.expand_as(p), p], 1) for at, p in seen)])
@@ -56,8 +88,13 @@ class SceneTask(Task):
         return composite(view.rgba / 255, torch.tensor(self.background, device=view.rgba.device))
 
     def metrics(self, model: Any, batch: list[View]) -> dict[str, list[Tensor]]:
-        pairs = [(model.render(view.camera, self.background).rgb, self._truth(view)) for view in batch]
-        return {"psnr": [psnr((a - b).square().mean()) for a, b in pairs], "ssim": [ssim(a, b) for a, b in pairs]}
+        values: dict[str, list[Tensor]] = {"psnr": [], "ssim": []}
+        for view in batch:
+            seen, truth = model.render(view.camera, self.background).rgb, self._truth(view)
+            errors = (seen - truth).square()
+            values["psnr"].append(psnr((errors if view.mask is None else errors[view.mask]).mean()))
+            values["ssim"].append(ssim(seen, truth, view.mask))
+        return values
 
     def predict_outputs(self, model: Any, batch: list[View]) -> dict[str, list[Tensor]]:
         renderings = [model.render(view.camera, self.background) for view in batch]
@@ -77,3 +114,16 @@ class SceneTask(Task):
             name = "-".join(panels) + (f"-{number}" if number else "")
             pictures[name] = Image(torch.cat(list(panels.values()), dim=1).permute(2, 0, 1))
         return pictures
+
+    def render_view(self, model: Any, viewpoint: Viewpoint) -> dict[str, Tensor]:
+        seen = model.render(camera_at(viewpoint), self.background)
+        layers = {"colour": seen.rgb, "depth": depth_map(seen.depth, seen.opacity)}
+        if seen.normals is not None:
+            layers["normals"] = (seen.normals + 1) / 2 * seen.opacity[..., None]
+        return {name: layer.permute(2, 0, 1) for name, layer in layers.items()}
+
+    def viewpoints(self, model: Any) -> dict[str, list[Viewpoint]]:
+        orbit = Orbit(**self.data_info["orbit"])
+        around = orbit.viewpoints()
+        poses = [torch.tensor([*pose, [0, 0, 0, 1]]) for pose in self.data_info.get("cameras", ())]
+        return {"orbit": around, "cameras": [replace(around[0], T_world_camera=pose) for pose in poses]}

@@ -1,38 +1,47 @@
-"""Read `transforms*.json` as Blender's NeRF scenes, Instant-NGP and nerfstudio write them."""
+"""Read `transforms*.json` as Blender's NeRF scenes, Instant-NGP, nerfstudio and Neuralangelo write them."""
 
 import json
 import logging
-import math
-from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from accel_train import UserError
-from accel_train.recipes.scenes.cameras import Camera
-from accel_train.recipes.scenes.images import Frame, ImageFinder, inspect_image
+from accel_train.recipes.meshes.ply import read_ply
+from accel_train.recipes.scenes.frames import Capture, Frame, ImageFinder, choose_images
+from accel_train.recipes.scenes.transforms_camera import FrameKeys, read_camera
+from accel_train.recipes.text_files import read_text
 
 log = logging.getLogger(__name__)
-
-MAX_JSON_BYTES = 256 * 2**20
-PERSPECTIVE_MODELS = ("OPENCV", "PINHOLE", "SIMPLE_PINHOLE", "SIMPLE_RADIAL", "RADIAL", "PERSPECTIVE")
-OPENCV_FROM_OPENGL = torch.tensor([1.0, -1.0, -1.0, 1.0])
+CHANGING_PIXELS = ("white_transparent", "black_transparent", "fisheye_crop_radius")
 
 
-def read_transforms(path: Path) -> dict[str, list[Frame]]:
-    """The frames by split: all are `train`, unless the file has nerfstudio's lists of names."""
-    content, finder = _read_json(path), ImageFinder(path.parent)
-    frames, missing = [], []
-    for number, entry in enumerate(content["frames"]):
-        where = f"{path}, frame {number}"
+def read_transforms(path: Path, downscale: float) -> Capture:
+    """All frames train, unless the file has nerfstudio's lists of names."""
+    top, finder = _read_json(path), ImageFinder(path.parent)
+    entries = top.pop("frames")
+    for number, entry in enumerate(entries):
         if not isinstance(entry, dict) or not isinstance(entry.get("file_path"), str):
-            raise UserError(f'{where} has no "file_path". Each frame needs that and a "transform_matrix".')
-        if (image := finder.find(entry["file_path"])) is None:
-            missing.append(entry["file_path"])
-        else:
-            frames.append(_frame(content | entry, image, where))
+            raise UserError(f'{path}, frame {number} has no "file_path". It needs that and a "transform_matrix".')
+    if key := next((key for key in CHANGING_PIXELS if top.get(key)), None):
+        raise UserError(f'{path}: "{key}" is not supported. Take it out, and give masks or an alpha channel.')
+
+    images, shrunk = _find_images(finder, [entry["file_path"] for entry in entries], downscale)
+    frames = {}
+    for number, (entry, image) in enumerate(zip(entries, images, strict=True)):
+        where = f"{path}, frame {number}"
+        mask = finder.find(str(entry["mask_path"])) if entry.get("mask_path") else None
+        if image and entry.get("mask_path") and not mask:
+            mask = _find_images(finder, [str(entry["mask_path"])], downscale)[0][0]
+            if not mask:
+                raise UserError(f'{where}: its "mask_path", {entry["mask_path"]}, does not exist. Put it there.')
+        if image:
+            frames[number] = Frame(*read_camera(FrameKeys(top, entry, where), image, shrunk), mask=mask, shrunk=shrunk)
+
+    missing = [entry["file_path"] for entry, image in zip(entries, images, strict=True) if not image]
     if not frames:
         raise UserError(
             f"None of the {len(missing)} images that {path} lists exists, such as {path.parent / missing[0]}. "
@@ -40,29 +49,16 @@ def read_transforms(path: Path) -> dict[str, list[Frame]]:
         )
     if missing:
         log.warning(
-            f"{len(missing)} of the {len(content['frames'])} frames in {path} have no image, such as {missing[0]}. "
+            f"{len(missing)} of the {len(entries)} frames in {path} have no image, such as {missing[0]}. "
             "They are left out."
         )
-    held_out: dict[str, set[Any]] = {
-        split: {finder.find(str(name)) for name in content.get(f"{split}_filenames") or ()}
-        for split in ("train", "val", "test")
-    }
-    others = held_out["val"] | held_out["test"]
-    held_out["train"] = held_out["train"] or {frame.file.path for frame in frames} - others
-    return {split: [frame for frame in frames if frame.file.path in paths] for split, paths in held_out.items()}
+    train, val, test = ([frames[n] for n in sorted(own) if n in frames] for own in _splits(path, top, entries))
+    return Capture(train, val, test, _points(path, top), _region(path, top))
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise UserError(f"{path} is over 256 MiB, the limit for a list of frames. Is it the right file?")
-        raw = path.read_bytes()
-        try:
-            content = json.loads(raw)  # from bytes, so that it sees a byte-order mark or UTF-16
-        except UnicodeDecodeError:
-            content = json.loads(raw.decode("cp1252"))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+        content = json.loads(read_text(path, 256, "a list of frames"))
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a list of frames. Is it the right file?") from None
     except ValueError as error:
@@ -72,58 +68,48 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _frame(values: Mapping[str, Any], image: Path, where: str) -> Frame:
-    def number(key: str, is_positive: bool = False) -> float | None:
-        if values.get(key) is None:
-            return None
-        try:
-            value = float(values[key])
-        except (TypeError, ValueError):
-            value = math.nan
-        if not math.isfinite(value) or (is_positive and value <= 0):
-            raise UserError(f'{where}: "{key}" must be a number{" above 0" * is_positive}, not {values[key]!r}.')
-        return value
-
-    def focal(axis: str, extent: float) -> float | None:
-        angle = number(f"camera_angle_{axis}", is_positive=True)
-        if length := number(f"fl_{axis}", is_positive=True):
-            return length
-        if angle and angle >= math.pi:
-            raise UserError(f'{where}: "camera_angle_{axis}" is {angle:g}. Give it in radians, not degrees.')
-        return angle and extent / 2 / math.tan(angle / 2)
-
-    width, height = number("w", is_positive=True), number("h", is_positive=True)
-    file = inspect_image(image, (width, height) if width and height else None)
-    width, height = (width, height) if width and height else file.size
-    fx, fy = focal("x", width), focal("y", height)
-    if not (fx or fy):
-        raise UserError(f'{where} has no focal length. Give "camera_angle_x" or "fl_x", at the top or in each frame.')
-    cx, cy = (extent / 2 if (c := number(key)) is None else c for key, extent in (("cx", width), ("cy", height)))
-    if "w" not in values and (cx > 0.9 * width or cy > 0.9 * height):
-        raise UserError(f'{where}: cx and cy do not fit {image}. If it was shrunk, add the full size as "w" and "h".')
-
-    model = str(values.get("camera_model") or "OPENCV").upper()
-    is_fisheye = model == "OPENCV_FISHEYE" or bool(values.get("is_fisheye"))
-    if not is_fisheye and (model not in PERSPECTIVE_MODELS or number("k4")):
-        raise UserError(
-            f"{where}: the camera model {model}{' with k4' * bool(number('k4'))} is not supported. "
-            "Undistort the images first."
-        )
-    keys = ("k1", "k2", "k3", "k4") if is_fisheye else ("k1", "k2", "p1", "p2", "k3")
-    distortion = (*(number(key) or 0.0 for key in keys), *[0.0] * (8 - len(keys)))
-    pose = _pose(values.get("transform_matrix"), where)
-    camera = Camera(pose, round(width), round(height), fx or fy or 0, fy or fx or 0, cx, cy, distortion, is_fisheye)
-    return Frame(camera.resized(*file.size), file)
+def _find_images(finder: ImageFinder, listed: list[str], downscale: float) -> tuple[list[Path | None], int]:
+    """Those listed or, if none is there, nerfstudio's shrunk copies of them. With their factor."""
+    images = [finder.claim(name) for name in listed]
+    paths = [PurePosixPath(name.replace("\\", "/")) for name in listed]
+    is_one_folder = len({path.parent for path in paths}) == 1
+    if any(images) or not is_one_folder or not (chosen := choose_images(finder.root, downscale, paths[0].parent.name)):
+        return images, 1
+    copies = ImageFinder(chosen[0])
+    return [copies.claim(path.name, may_be_converted=True) for path in paths], chosen[1]
 
 
-def _pose(given: Any, where: str) -> Tensor:
-    try:
-        matrix = torch.tensor([[float(value) for value in row] for row in given])
-    except (TypeError, ValueError):
-        matrix = torch.zeros(0)
-    if matrix.shape not in ((3, 4), (4, 4)) or not matrix.isfinite().all() or matrix[:3, :3].det().abs() < 1e-12:
-        raise UserError(f'{where}: "transform_matrix" must be a 4×4 or 3×4 camera-to-world matrix of finite numbers.')
-    pose = torch.eye(4)
-    pose[:3] = matrix[:3] * OPENCV_FROM_OPENGL
-    pose[:3, :3] /= pose[:3, :3].norm(dim=0)  # a scaled camera object in Blender scales its axes
-    return pose
+def _splits(path: Path, top: dict[str, Any], entries: list[Any]) -> list[set[int]]:
+    """The numbers of the frames that train, validate and test."""
+
+    def plain(name: Any) -> PurePosixPath:
+        return PurePosixPath(str(name).replace("\\", "/").lower())
+
+    numbers = {plain(entry["file_path"]): number for number, entry in enumerate(entries)}
+    finder, splits = ImageFinder(path.parent), []
+    by_file = {finder.find(entry["file_path"]): number for number, entry in enumerate(entries)} | {None: None}
+    for key in ("train_filenames", "val_filenames", "test_filenames"):
+        names = top.get(key) or []
+        names = names if isinstance(names, list) else [names]
+        found = {str(name): numbers.get(plain(name), by_file.get(finder.find(str(name)))) for name in names}
+        if unknown := [name for name, number in found.items() if number is None]:
+            raise UserError(f'{path}: "{key}" lists {unknown[0]}, which is the "file_path" of no frame. Mend the list.')
+        splits.append({number for number in found.values() if number is not None})
+    train, val, test = splits
+    return [train or set(range(len(entries))) - val - test, val, test]
+
+
+def _points(path: Path, top: dict[str, Any]) -> Tensor | None:
+    if not top.get("ply_file_path"):
+        return None
+    if not (file := ImageFinder(path.parent).find(str(top["ply_file_path"]))):
+        log.warning(f'{path}: its "ply_file_path" does not exist, so the scene has no sparse points.')
+        return None
+    vertices = read_ply(file)[0]
+    return torch.from_numpy(vertices[np.isfinite(vertices).all(1)])
+
+
+def _region(path: Path, top: dict[str, Any]) -> list[float] | None:
+    keys = FrameKeys({}, {key: top.get(key) for key in ("sphere_center", "sphere_radius")}, str(path))
+    radius = keys.number("sphere_radius", is_positive=True)
+    return [*keys.array("sphere_center", top, (3,)).tolist(), radius] if radius else None

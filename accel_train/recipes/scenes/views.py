@@ -1,7 +1,8 @@
 """Posed images in memory, and their pixels as a dataset of rays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -14,6 +15,11 @@ class View:
     camera: Camera
     rgba: Tensor  # (H, W, 4) uint8
     points: Tensor | None = None  # (N, 3): the sparse points that it sees
+    mask: Tensor | None = None  # (H, W) bool: the pixels that count; None for all
+
+    def restricted_to(self, *masks: Tensor | None) -> "View":
+        given = [mask for mask in (self.mask, *masks) if mask is not None]
+        return replace(self, mask=reduce(torch.logical_and, given)) if given else self
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,8 @@ class Scene:
     val: list[View]
     test: list[View]
     points: Tensor | None = None  # (N, 3), from structure from motion
+    region: Sequence[float] | None = None  # the centre and the radius of the subject, if the files state them
+    origin: Sequence[float] = (0.0, 0.0, 0.0)  # where all of the above count from, in the files' coordinates
 
 
 @dataclass(frozen=True)
@@ -36,17 +44,21 @@ def composite(rgba: Tensor, background: Tensor) -> Tensor:
 
 
 class RayDataset:
-    """One sample per pixel. Pixels stay 8-bit, and rays are made when a batch asks for them."""
+    """One sample per pixel that counts. Pixels stay 8-bit, and rays are made when a batch asks for them."""
 
     def __init__(self, views: Sequence[View]) -> None:
         self.cameras = CameraTable([view.camera for view in views])
         self.pixels = torch.cat([view.rgba.view(-1, 4) for view in views])
         self.starts = torch.tensor([0, *(view.camera.width * view.camera.height for view in views)]).cumsum(0)
+        self.counted: Tensor | None = None
+        if any(view.mask is not None for view in views):
+            masks = [torch.ones_like(v.rgba[..., 0], dtype=torch.bool) if v.mask is None else v.mask for v in views]
+            self.counted = torch.cat([mask.flatten() for mask in masks]).nonzero()[:, 0]
 
     def __len__(self) -> int:
-        return len(self.pixels)
+        return len(self.pixels if self.counted is None else self.counted)
 
     def __getitems__(self, indices: Sequence[int] | Tensor) -> Rays:
-        rows = torch.as_tensor(indices)
+        rows = torch.as_tensor(indices) if self.counted is None else self.counted[torch.as_tensor(indices)]
         views = torch.searchsorted(self.starts, rows, right=True) - 1
         return Rays(*self.cameras.rays(views, rows - self.starts[views]), self.pixels.index_select(0, rows) / 255)

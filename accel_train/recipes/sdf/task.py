@@ -9,14 +9,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from accel_train import Data, Media, Mesh, Progress, Task, UserError
+from accel_train import Data, Media, Mesh, Progress, Task, UserError, Viewpoint
 from accel_train.recipes.meshes.extraction import extract_mesh, in_chunks, in_world
 from accel_train.recipes.meshes.reading import read_mesh
 from accel_train.recipes.meshes.solid import Solid, chamfer
 from accel_train.recipes.scenes import shapes
+from accel_train.recipes.scenes.cameras import camera_at
 from accel_train.recipes.sdf.data import MARGIN, NearPoints, uniform_blocks
 from accel_train.recipes.sdf.model import LevelsOfDetail
-from accel_train.recipes.sdf.pictures import draw_field
+from accel_train.recipes.sdf.pictures import draw_field, orbit_of, view_layers
 
 log = logging.getLogger(__name__)
 
@@ -140,3 +141,9 @@ class Sdf(Task):
     def export_files(self, model: LevelsOfDetail, folder: Path) -> None:
         mesh = self._mesh(model, int(model.level), self.mesh_resolution)
         in_world(mesh, model.center, model.radius).save(folder / "mesh.ply")
+
+    def render_view(self, model: LevelsOfDetail, viewpoint: Viewpoint) -> dict[str, Tensor]:
+        return view_layers(partial(in_chunks, model.in_cube), camera_at(viewpoint), model.level.device)
+
+    def viewpoints(self, model: LevelsOfDetail) -> dict[str, list[Viewpoint]]:
+        return {"orbit": orbit_of(is_y_up=self.data is not None).viewpoints()}

@@ -111,14 +111,18 @@ class Surface(SceneTask):
         points = Solid(mesh).surface_points(20_000).float().to(model.cache.device)
         figures = {"eikonal": float((model.field.probe(points).gradients.norm(dim=1) - 1).square().mean())}
         if self.truth:
-            figures["chamfer"] = chamfer(in_world(mesh, model.bounds.center, model.bounds.radius), self.truth)
+            figures["chamfer"] = chamfer(self._in_world(mesh, model), self.truth)
         return figures
 
     def _mesh(self, model: SurfaceModel) -> Mesh:
         return extract_mesh(model.field, self.mesh_resolution, model.cache.device, LEAST_PART)
 
+    def _in_world(self, mesh: Mesh, model: SurfaceModel) -> Mesh:
+        center = self.origin + torch.tensor(model.bounds.center, dtype=torch.float64)
+        return in_world(mesh, center.tolist(), model.bounds.radius)
+
     def export_files(self, model: SurfaceModel, folder: Path) -> None:
         mesh = self._mesh(model)
         colors = in_chunks(model.surface_colors, mesh.vertices.to(model.cache.device))
         colored = Mesh(mesh.vertices, mesh.faces, colors)
-        in_world(colored, model.bounds.center, model.bounds.radius).save(folder / "mesh.ply")
+        self._in_world(colored, model).save(folder / "mesh.ply")

@@ -1,7 +1,5 @@
 """A text file as windows of tokens."""
 
-import codecs
-import logging
 import random
 from pathlib import Path
 
@@ -11,27 +9,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from accel_train import UserError
-
-log = logging.getLogger(__name__)
+from accel_train.recipes.text_files import read_text
 
 PADDING = -100
-MAX_BYTES = 256 * 2**20
 MIN_CHARACTERS = 100
-MARKED_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
-def read_text(path: Path) -> str:
-    try:
-        if path.expanduser().stat().st_size > MAX_BYTES:
-            raise UserError(f"--task.data {path} is over 256 MiB, the most that this recipe holds. Give a part of it.")
-        raw = path.expanduser().read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read --task.data {path}: {error.strerror}. Give a text file.") from None
-    try:
-        text = raw.decode(next((name for mark, name in MARKED_ENCODINGS.items() if raw.startswith(mark)), "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        log.warning(f"{path} is not UTF-8 (at byte {error.start}), so it is read as Windows-1252.")
-        text = raw.decode("cp1252", errors="replace")
+def read_corpus(path: Path) -> str:
+    text = read_text(path.expanduser(), 256, "a text file")
     if "\0" in text or len(text) < MIN_CHARACTERS:
         raise UserError(f"--task.data {path} is not text, or has under {MIN_CHARACTERS} characters. Give a UTF-8 file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from accel_train import Data, Media, Progress, Task, Text, UserError
 from accel_train.recipes.text import pretrained
-from accel_train.recipes.text.data import PADDING, Windows, built_in_text, code_points, pad_windows, read_text
+from accel_train.recipes.text.data import PADDING, Windows, built_in_text, code_points, pad_windows, read_corpus
 from accel_train.recipes.text.model import GPT, continue_text
 
 
@@ -46,7 +46,7 @@ class LanguageModel(Task):
         return {"steps": 1500, "batch_size": 16, "optim": {"name": "muon", "lr": 6e-3, "weight_decay": 0.1, **schedule}}
 
     def build_data(self) -> Data:
-        text = read_text(self.data) if self.data else built_in_text()
+        text = read_corpus(self.data) if self.data else built_in_text()
         encode = pretrained.encoder(self.pretrained) if self.pretrained else code_points
         train, val = text[: len(text) * 9 // 10], text[len(text) * 9 // 10 :]
         return Data(

@@ -1,0 +1,36 @@
+"""`accel-train animate RUN RECORDING`"""
+
+from pathlib import Path
+
+import tyro
+
+from accel_train import UserError, load_model
+from accel_train.recipes.motion.model import Poser
+from accel_train.recipes.motion.prediction import predict, write_prediction
+from accel_train.recipes.motion.recording_files import read_recording
+from accel_train.recipes.motion.sensors import to_readings
+
+
+def animate(run: Path, recording: Path, /, out: Path | None = None) -> None:
+    """Turn a recording of sensor readings into a BVH file, by a trained `motion` run.
+
+    Args:
+        run: A run folder or weights file.
+        recording: A CSV file like the run's example-recording.csv, of up to an hour and 256 MiB.
+        out: The BVH file. None: beside the recording.
+    """
+    if (out := out or recording.with_suffix(".bvh")).exists():
+        raise UserError(f"{out} exists. Choose another --out.")
+    if not isinstance(model := load_model(run), Poser):
+        raise UserError(f"{run} is not a run of the motion recipe.")
+    measured = read_recording(recording, model.skeleton, model.use.sensors)
+    clip = predict(model, to_readings(measured, model.skeleton, model.use.sensors), measured.R_world_pelvis)
+    try:
+        write_prediction(out, clip, model.skeleton)
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    print(f"Wrote {out}: {len(clip.root):,} frames of {len(model.skeleton.names)} joints.")
+
+
+def main(arguments: list[str]) -> None:
+    tyro.cli(animate, args=arguments, prog="accel-train animate")
