@@ -10,6 +10,8 @@ from accel_train.config.mailbox import Validation
 from accel_train.config.schema import Config
 from accel_train.media import Figure, Image, Media, Mesh, Text, Video, Viewpoint
 from accel_train.model.exporting import load_model
+from accel_train.model.statistics import Statistic
+from accel_train.optim.rows import with_rows
 from accel_train.task import Data, Progress, Task
 from accel_train.training.step_result import Step
 from accel_train.workflows.dispatch import run
@@ -24,6 +26,7 @@ __all__ = [
     "Media",
     "Mesh",
     "Progress",
+    "Statistic",
     "Step",
     "Task",
     "Text",
@@ -38,4 +41,5 @@ __all__ = [
     "load_model",
     "run",
     "validations",
+    "with_rows",
 ]

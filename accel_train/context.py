@@ -149,6 +149,8 @@ class BuiltModel:
     """The absolute path of the run's --init-from."""
     resting: list[str] = field(default_factory=list)
     """The parts that arrived in evaluation mode, and stay in it."""
+    statistics: list[Any] = field(default_factory=list)
+    """The model's `Statistic` modules."""
     sharded_root: nn.Module | None = None
     needs_equal_passes: bool = False
     """The model's own backward pass has collectives."""

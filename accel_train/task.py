@@ -94,7 +94,7 @@ class Task:
         return {}
 
     def before_step(self, model: Any, progress: Progress) -> None:
-        """Grow, prune or anneal the model. Whatever changes must live in its `state_dict`."""
+        """Grow, prune or anneal the model. What changes must live in its `state_dict`. See also `with_rows`."""
 
     def after_step(self, model: Any, progress: Progress) -> None:
         """Update a momentum teacher, or clamp weights: after each applied step, before the EMA, without gradients."""

@@ -84,6 +84,11 @@ def after_this_backward_pass(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
+def is_in_backward_pass() -> bool:
+    """Whether autograd is calling, as it does when it recomputes activations."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def has_state_hooks(module: nn.Module) -> bool:
     """Whether the module itself does more than copy tensors, when its state is saved or loaded."""
     methods = ("load_state_dict", "_load_from_state_dict", "state_dict", "_save_to_state_dict")

@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 RECIPES = {
     "radiance": ("Radiance", "a radiance field from posed images"),
+    "splat": ("Splat", "3D Gaussian splats from posed images"),
     "surface": ("Surface", "a mesh from posed photos, by Neuralangelo's method"),
     "sdf": ("Sdf", "a mesh as a neural distance field with levels of detail"),
     "multiview": ("Multiview", "cameras, depth and points from a few images, in VGGT's shape"),

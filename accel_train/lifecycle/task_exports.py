@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def with_whole_model(run: Run, model: nn.Module, weights: Path, use: Callable[[nn.Module], None]) -> None:
-    """Collective; the main process calls `use`. No device has room for a sharded model, so that comes from `weights`."""
+    """Collective; the main process calls `use`. A sharded model fits no device, so it is loaded from `weights`."""
     if run.built.sharded_root is None:
         with inference(run, model):
             run.peers.on_main(lambda: use(model))

@@ -19,6 +19,7 @@ from accel_train.model.modes import modes_by_name, start_training
 from accel_train.model.objective import Objective
 from accel_train.model.replicas import take_first_process_weights
 from accel_train.model.snapshots import restore_model
+from accel_train.model.statistics import statistics_in
 from accel_train.model.weight_loading import call_build_model, init_from, names_given, tensors_by_name
 from accel_train.optim.param_groups import sort_into_groups
 from accel_train.runtime import fsdp
@@ -83,7 +84,7 @@ def build_model(run: Run) -> nn.Module:
     if source:
         is_later_phase = run.state.first_step > 0
         built.started_from = weight_sources.read_info(source).started_from if is_later_phase else str(source.resolve())
-    built.left_out = LeftOut(run, model)
+    built.left_out, built.statistics = LeftOut(run, model), statistics_in(model)
     seed_generators(derive_key(config.seed, "helpers"), device)
     helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
     object.__setattr__(task, "helper_models", helpers)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
+from accel_train.optim.rows import RowMove
 from accel_train.runtime.shards import local_part, placed_like
 
 
@@ -23,14 +25,17 @@ class Ema:
         """By parameter name, in float32 at least: in bf16, the small steps of an average would round to nothing."""
         self.follow_model()
 
-    def follow_model(self) -> None:
-        """Start the average of each parameter that is new, or newly trainable, at its own value."""
+    def follow_model(self, moves: Mapping[str, RowMove] = MappingProxyType({})) -> None:
+        """Start the average of each parameter or row that is new, or newly trainable, at its own value."""
         if self._run.config.ema_decay is None:
             return
         for name, parameter in named_parameters(self._model).items():
             is_averaged = name in self._run.built.ever_trainable
             if is_averaged and self._parameters.get(name) is not parameter:
-                self._parameters[name], self.averages[name] = parameter, _widened_copy(parameter)
+                average = _widened_copy(parameter)
+                if name in moves and name in self.averages:
+                    average = moves[name].apply(self.averages[name], average)
+                self._parameters[name], self.averages[name] = parameter, average
 
     @torch.no_grad()
     def update(self) -> None:

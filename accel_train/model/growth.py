@@ -10,7 +10,9 @@ from accel_train.base.hazards import warn_of
 from accel_train.base.name_globs import named_parameters, plain_name
 from accel_train.context import Run
 from accel_train.model.ema import Ema
+from accel_train.model.statistics import statistics_in
 from accel_train.optim.combined import unwrapped
+from accel_train.optim.rows import take_move
 from accel_train.task import Progress, defines
 
 
@@ -21,10 +23,16 @@ class ModelChanges:
         self._run, self._model = run, model
         has_hooks = defines(run.task, "before_step") or defines(run.task, "after_step")
         self._may_change = has_hooks or run.names_in_loop is not None  # a copied loop may change the model itself
+        self._known: dict[str, tuple[nn.Parameter, torch.Size, bool]] = {}
         self._remember()
 
     def _remember(self) -> None:
-        self._known = {name: (p, p.shape, p.requires_grad) for name, p in named_parameters(self._model).items()}
+        current = named_parameters(self._model)
+        moves = {name: move for name, p in current.items() if (move := take_move(p)) and name in self._known}
+        for name, move in moves.items():
+            if move.origin() is not self._known[name][0]:
+                raise UserError(f"before_step set {name} to with_rows of another tensor. Give it {name} itself.")
+        self._moves, self._known = moves, {name: (p, p.shape, p.requires_grad) for name, p in current.items()}
 
     def before_step(self, progress: Progress) -> bool:
         """Call the task's `before_step`. Returns whether DDP, the optimizer and the EMA must look again."""
@@ -35,6 +43,7 @@ class ModelChanges:
             run.seed("before_step", progress.step)  # the same on every process
             with torch.no_grad():
                 run.task.before_step(self._model, progress)
+            run.built.statistics = statistics_in(self._model)
         current = named_parameters(self._model)
         if current.keys() != self._known.keys():
             raise UserError(
@@ -87,9 +96,9 @@ class ModelChanges:
                     setattr(module, name, new)
 
     def carry_over(self, optimizer: Any, ema: Ema) -> None:
-        """Point the optimizer and the EMA at the new parameters. Those that stayed keep their state."""
-        unwrapped(optimizer).follow_model()
-        ema.follow_model()
+        """Point the optimizer and the EMA at the new parameters. Rows that stayed keep their state."""
+        unwrapped(optimizer).follow_model(self._moves)
+        ema.follow_model(self._moves)
 
     def after_step(self, progress: Progress) -> None:
         """Call the task's `after_step`."""

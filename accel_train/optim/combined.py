@@ -1,7 +1,8 @@
 """Any number of optimizers behind the face of one, since Accelerate would unscale fp16 gradients once for each."""
 
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
@@ -19,6 +20,7 @@ from accel_train.optim.coarse_weights import CoarseWeights
 from accel_train.optim.direct_adam import step_directly
 from accel_train.optim.group_options import GroupOptions
 from accel_train.optim.joint_state import JointState
+from accel_train.optim.rows import RowMove, moved_state
 from accel_train.runtime.prepared import SavedApart
 from accel_train.storage.plain_pickles import require_plain_state
 from accel_train.task import defines
@@ -169,13 +171,19 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         for member in self._with_modes:
             member.eval()
 
-    def follow_model(self) -> None:
-        """Take up replaced and thawed parameters. A replaced one starts afresh, and the others keep their state."""
+    def follow_model(self, moves: Mapping[str, RowMove] = MappingProxyType({})) -> None:
+        """Take up replaced and thawed parameters. A replaced one starts afresh, unless `moves` has its rows."""
         parameters, held = named_parameters(self._model), set(self.parameters)
         if {parameters[name] for name in self._run.built.ever_trainable} <= held <= set(parameters.values()):
             self._names = {parameter: name for name, parameter in parameters.items()}
             return
-        packed = self.state_dict()
+        packed = saved_state.pack(self.members, self._names, self.options.changes())
+        for group in packed["param_groups"]:
+            for number, name in zip(group["params"], group["param_names"], strict=True):
+                if parameters.get(name) not in held and (state := packed["state"].pop(number, None)) and name in moves:
+                    packed["state"][number] = moved_state(state, moves[name], name, parameters[name], group)
+        if moves and any(isinstance(member, torch.optim.LBFGS) for member in self.members):
+            raise UserError("with_rows does not work with LBFGS, whose history has no rows. Use another optimizer.")
         self._build()
         self.restore(packed)
 

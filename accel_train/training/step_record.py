@@ -9,6 +9,7 @@ from torch import Tensor
 
 from accel_train.context import Run
 from accel_train.data.train_loader import MicroBatch
+from accel_train.model.statistics import close_statistics, open_statistics
 from accel_train.model.weighing import Weighing
 from accel_train.runtime.shards import local_part
 from accel_train.training.step_result import Outcome
@@ -20,6 +21,7 @@ class StepRecord:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._passes: list[tuple[MicroBatch, Weighing, dict[str, Tensor]]] = []
+        open_statistics(run)
 
     def add(self, micro: MicroBatch, batch: Any, weighing: Weighing, terms: dict[str, Tensor]) -> None:
         """Keep the terms of one micro-batch. `batch` is what the task's losses got."""
@@ -53,6 +55,7 @@ class StepRecord:
         norm_values = {name: next(numbers) for name in norms}
         are_losses_finite = math.isfinite(next(numbers)) if run.peers.count > 1 else not culprits
         is_finite = are_losses_finite and math.isfinite(norm_values["grad_norm"])
+        close_statistics(run, is_finite)
         run.trace.read_step, run.trace.finite_step = run.state.step, run.state.step if is_finite else None
         with_gradient = frozenset(p for p in objective.model.parameters() if p.grad is not None)
         weighing, micro_batches = self._passes[0][1], [micro for micro, _, _ in self._passes]

@@ -162,6 +162,13 @@ def test_callback_runs_once_all_gradients_have_arrived():
     assert seen == [[3, 3]]
 
 
+def test_backward_pass_is_known():
+    loss, seen = torch.ones((), requires_grad=True) * 2, [torch_private.is_in_backward_pass()]
+    loss.register_hook(lambda _: seen.append(torch_private.is_in_backward_pass()))
+    loss.backward()
+    assert seen == [False, True]
+
+
 def test_modules_that_take_part_in_loading_are_known():
     hooked = torch.nn.Linear(1, 1)
     hooked.register_load_state_dict_post_hook(print)

@@ -1,0 +1,234 @@
+"""From splats to their footprints and back, one splat at a time: `splat.projection` without its large temporaries."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from accel_train.recipes.splat.conventions import (
+    BLUR,
+    COLUMNS,
+    CONSTANT_HARMONIC,
+    DEPTH,
+    LEAST_ALPHA,
+    LOG_OPACITY,
+    MARGIN,
+    NEAR,
+    PULL,
+    RED,
+    XX,
+    XY,
+    YY,
+    X,
+    Y,
+    harmonics_at,
+)
+from accel_train.recipes.splat.cpu.threads import Array, as_array, in_parallel, inlined, kernel
+
+Vector = tuple[float, float, float]
+Matrix = tuple[Vector, Vector, Vector]
+LOG_LEAST_ALPHA, BLOCK = math.log(LEAST_ALPHA), 1024
+_harmonics_at = inlined(harmonics_at)
+
+
+class Project(torch.autograd.Function):
+    """Takes what `splat.projection.project` takes, with the camera as a tuple of numbers."""
+
+    @staticmethod
+    def forward(context: Any, camera: tuple[Any, ...], used: int, *splats: Tensor) -> Tensor:
+        footprints = torch.empty(len(splats[0]), len(COLUMNS), dtype=torch.float32)
+        in_parallel(_project, camera, used, tuple(map(as_array, splats)), footprints.numpy())
+        context.camera, context.used = camera, used
+        context.save_for_backward(footprints, *splats)
+        return footprints
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        footprints, *splats = context.saved_tensors
+        results = [torch.zeros(tensor.shape, dtype=torch.float32) for tensor in splats]
+        arrays = as_array(footprints), as_array(gradient), tuple(map(as_array, results))
+        in_parallel(_project_backward, context.camera, context.used, tuple(map(as_array, splats)), *arrays)
+        return None, None, *results
+
+
+@inlined
+def _dot(a: Vector, b: Vector) -> float:
+    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
+
+
+@inlined
+def _each(a: Vector, b: Vector) -> Vector:
+    return a[0] * b[0], a[1] * b[1], a[2] * b[2]
+
+
+@inlined
+def _mix(s: float, a: Vector, t: float, b: Vector) -> Vector:
+    return s * a[0] + t * b[0], s * a[1] + t * b[1], s * a[2] + t * b[2]
+
+
+@inlined
+def _times(matrix: Matrix, a: Vector) -> Vector:
+    return _dot(matrix[0], a), _dot(matrix[1], a), _dot(matrix[2], a)
+
+
+@inlined
+def _transposed_times(matrix: Matrix, a: Vector) -> Vector:
+    return _mix(1.0, _mix(a[0], matrix[0], a[1], matrix[1]), a[2], matrix[2])
+
+
+@inlined
+def _offset(camera: Any, means: Array, n: int) -> Vector:
+    return means[n, 0] - camera[1][0], means[n, 1] - camera[1][1], means[n, 2] - camera[1][2]
+
+
+@inlined
+def _unit_quaternion(rotations: Array, n: int) -> tuple[float, float, float, float, float]:
+    """With one over the length that it had."""
+    w, x, y, z = rotations[n, 0], rotations[n, 1], rotations[n, 2], rotations[n, 3]
+    shrink = 1 / max(math.sqrt(np.float64(w * w + x * x + y * y + z * z)), 1e-12)
+    return w * shrink, x * shrink, y * shrink, z * shrink, shrink
+
+
+@inlined
+def _rotation(w: float, x: float, y: float, z: float) -> Matrix:
+    return (
+        (1 - 2 * (y * y + z * z), 2 * (x * y - w * z), 2 * (x * z + w * y)),
+        (2 * (x * y + w * z), 1 - 2 * (x * x + z * z), 2 * (y * z - w * x)),
+        (2 * (x * z - w * y), 2 * (y * z + w * x), 1 - 2 * (x * x + y * y)),
+    )
+
+
+@inlined
+def _scales(log_scales: Array, n: int) -> Vector:
+    return (
+        np.float64(math.exp(log_scales[n, 0])),
+        np.float64(math.exp(log_scales[n, 1])),
+        np.float64(math.exp(log_scales[n, 2])),
+    )
+
+
+@inlined
+def _slope(along: float, depth: float, lens: Vector) -> tuple[float, bool]:
+    """Of the line of sight, held within the margin, and whether it lies within. `lens`: focal length, centre, size."""
+    focal, center, size = lens
+    low, high, slope = -(center + MARGIN * size) / focal, (size - center + MARGIN * size) / focal, along / depth
+    return min(max(slope, low), high), low <= slope <= high
+
+
+@inlined
+def _jacobian(camera: Any, point: Vector, axis: int) -> Vector:
+    """How one pixel coordinate changes with the position in the world."""
+    gain = camera[2][axis][0] / point[2]
+    return _mix(gain, camera[0][axis], -gain * _slope(point[axis], point[2], camera[2][axis])[0], camera[0][2])
+
+
+@inlined
+def _set_basis(basis: Array, offset: Vector) -> None:
+    shrink = 1 / math.sqrt(_dot(offset, offset))
+    values = _harmonics_at(offset[0] * shrink, offset[1] * shrink, offset[2] * shrink)
+    for k in range(len(values)):
+        basis[k] = values[k]
+
+
+@kernel
+def _project(worker: int, workers: int, camera: Any, used: int, splats: Any, out: Array) -> None:
+    means, log_scales, rotations, opacity_logits, colors, harmonics = splats
+    (fx, cx, width), (fy, cy, height) = camera[2]
+    basis = np.empty(15, np.float32)
+    for block in range(worker * BLOCK, len(means), workers * BLOCK):
+        for n in range(block, min(block + BLOCK, len(means))):
+            for column in range(DEPTH + 1):
+                out[n, column] = 0
+            offset = _offset(camera, means, n)
+            point = _times(camera[0], offset)
+            if not point[2] > NEAR:
+                continue
+            w, x, y, z, _ = _unit_quaternion(rotations, n)
+            rotation, scales = _rotation(w, x, y, z), _scales(log_scales, n)
+            across = _each(_transposed_times(rotation, _jacobian(camera, point, 0)), scales)
+            down = _each(_transposed_times(rotation, _jacobian(camera, point, 1)), scales)
+            xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
+            u, v = fx * point[0] / point[2] + cx, fy * point[1] / point[2] + cy
+            log_opacity = -math.log(np.float32(1) + math.exp(-opacity_logits[n]))
+            radius2 = 2 * (log_opacity - LOG_LEAST_ALPHA)
+            beside, beyond = max(-u, u - width, 0.0), max(-v, v - height, 0.0)
+            if not (beside * beside < radius2 * xx and beyond * beyond < radius2 * yy):
+                continue
+            inverse = 1 / (xx * yy - xy * xy)
+            out[n, X], out[n, Y], out[n, LOG_OPACITY], out[n, DEPTH] = u, v, log_opacity, point[2]
+            out[n, XX], out[n, XY], out[n, YY] = yy * inverse, -xy * inverse, xx * inverse
+            _set_basis(basis, offset)
+            red = green = blue = np.float32(0.5)
+            for k in range(used):
+                red += basis[k] * harmonics[n, k, 0]
+                green += basis[k] * harmonics[n, k, 1]
+                blue += basis[k] * harmonics[n, k, 2]
+            for channel, value in enumerate((red, green, blue)):
+                value += np.float32(CONSTANT_HARMONIC) * colors[n, channel]
+                out[n, RED + channel] = 0 if value < 0 else value
+
+
+@kernel
+def _project_backward(
+    worker: int, workers: int, camera: Any, used: int, splats: Any, out: Array, gradient: Array, results: Any
+) -> None:
+    """`to_x` is the gradient at x. Colour has none through the direction of view."""
+    means, log_scales, rotations, _, _, _ = splats
+    to_means, to_log_scales, to_rotations, to_logits, to_colors, to_harmonics = results
+    basis = np.empty(15, np.float32)
+    for block in range(worker * BLOCK, len(means), workers * BLOCK):
+        for n in range(block, min(block + BLOCK, len(means))):
+            if gradient[n, PULL] == 0 and gradient[n, RED] == 0 and gradient[n, LOG_OPACITY] == 0:
+                continue  # hidden, or out of sight
+            offset = _offset(camera, means, n)
+            _set_basis(basis, offset)
+            for channel in range(3):
+                to_color = gradient[n, RED + channel] if out[n, RED + channel] > 0 else np.float32(0)
+                to_colors[n, channel] = CONSTANT_HARMONIC * to_color
+                for k in range(used):
+                    to_harmonics[n, k, channel] = basis[k] * to_color
+            to_logits[n] = gradient[n, LOG_OPACITY] * (1 - math.exp(out[n, LOG_OPACITY]))
+
+            point = _times(camera[0], offset)
+            w, x, y, z, shrink = _unit_quaternion(rotations, n)
+            rotation, scales = _rotation(w, x, y, z), _scales(log_scales, n)
+            jacobian_x, jacobian_y = _jacobian(camera, point, 0), _jacobian(camera, point, 1)
+            across = _each(_transposed_times(rotation, jacobian_x), scales)
+            down = _each(_transposed_times(rotation, jacobian_y), scales)
+            # The covariance is M Mᵀ, with M's rows `across` and `down`, and K is its inverse: to_M = -2 K to_K K M.
+            xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
+            inverse = 1 / (xx * yy - xy * xy)
+            xx, xy, yy = yy * inverse, -xy * inverse, xx * inverse
+            first, second = _mix(xx, across, xy, down), _mix(xy, across, yy, down)
+            to_xx, to_xy, to_yy = -2.0 * gradient[n, XX], -1.0 * gradient[n, XY], -2.0 * gradient[n, YY]
+            first, second = _mix(to_xx, first, to_xy, second), _mix(to_xy, first, to_yy, second)
+            to_across, to_down = _mix(xx, first, xy, second), _mix(xy, first, yy, second)
+            for axis in range(3):
+                to_log_scales[n, axis] = to_across[axis] * across[axis] + to_down[axis] * down[axis]
+            to_across, to_down = _each(to_across, scales), _each(to_down, scales)
+
+            # At a small turn about the splat's own axes, and from there at its quaternion.
+            a, b = _transposed_times(rotation, jacobian_x), _transposed_times(rotation, jacobian_y)
+            turn_x = to_across[1] * a[2] - to_across[2] * a[1] + to_down[1] * b[2] - to_down[2] * b[1]
+            turn_y = to_across[2] * a[0] - to_across[0] * a[2] + to_down[2] * b[0] - to_down[0] * b[2]
+            turn_z = to_across[0] * a[1] - to_across[1] * a[0] + to_down[0] * b[1] - to_down[1] * b[0]
+            to_rotations[n, 0] = 2 * shrink * (-x * turn_x - y * turn_y - z * turn_z)
+            to_rotations[n, 1] = 2 * shrink * (w * turn_x - z * turn_y + y * turn_z)
+            to_rotations[n, 2] = 2 * shrink * (z * turn_x + w * turn_y - x * turn_z)
+            to_rotations[n, 3] = 2 * shrink * (-y * turn_x + x * turn_y + w * turn_z)
+
+            to_x, depth_by_x = _to_point(camera, point, 0, gradient[n, X], _times(rotation, to_across))
+            to_y, depth_by_y = _to_point(camera, point, 1, gradient[n, Y], _times(rotation, to_down))
+            to_mean = _transposed_times(camera[0], (to_x, to_y, depth_by_x + depth_by_y))
+            to_means[n, 0], to_means[n, 1], to_means[n, 2] = to_mean
+
+
+@inlined
+def _to_point(camera: Any, point: Vector, axis: int, to_pixel: float, to_jacobian: Vector) -> tuple[float, float]:
+    """The gradients at the point's coordinate along one of the camera's axes, and at its depth."""
+    gain, (slope, is_free) = camera[2][axis][0] / point[2], _slope(point[axis], point[2], camera[2][axis])
+    to_gain = _dot(to_jacobian, camera[0][axis]) - slope * _dot(to_jacobian, camera[0][2])
+    to_along = gain * (to_pixel - (_dot(to_jacobian, camera[0][2]) / point[2] if is_free else 0.0))
+    return to_along, -(to_along * point[axis] + to_gain * gain) / point[2]

@@ -1,0 +1,61 @@
+"""Drop the splats that add nothing, and split those that the pixels pull at hardest."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from accel_train import with_rows
+from accel_train.recipes.rotations import from_quaternion
+from accel_train.recipes.splat.model import Splats
+from accel_train.recipes.splat.projection import Gaussians
+
+LEAST_OPACITY = 0.02
+MOST_SPLIT = 0.3
+"""The share of the splats that one round may split."""
+APART = 0.8
+"""How far each half moves along the longest axis, in deviations. It narrows so that the two keep the whole's spread."""
+FADING = 0.0
+
+
+def densify(model: Splats, count: int) -> None:
+    """Prune, and split towards `count` splats."""
+    sightings = model.sightings.total
+    is_kept = (model.opacity_logits.sigmoid() > LEAST_OPACITY) & (sightings > 0)
+    if not is_kept.any():
+        is_kept = ~is_kept
+    kept = int(is_kept.sum())
+    ranking = (
+        (model.pull.total / sightings.clamp(min=1).sqrt()).where(is_kept, -1).argsort(descending=True, stable=True)
+    )
+    parents = ranking[: max(0, min(count - kept, math.ceil(MOST_SPLIT * kept)))]
+    is_kept[parents] = False
+
+    halves = _halves(Gaussians(*(values[parents] for values in model.gaussians)))
+    order = _along_curve(torch.cat([model.means[is_kept], halves.means]))
+    for name, added in zip(Gaussians._fields, halves, strict=True):
+        setattr(model, name, with_rows(with_rows(getattr(model, name), is_kept, added), order))
+    model.opacity_logits -= FADING
+    model.pull.reset(len(model))
+    model.sightings.reset(len(model))
+    model.views.reset()
+
+
+def _halves(whole: Gaussians) -> Gaussians:
+    is_longest = torch.arange(3, device=whole.means.device) == whole.log_scales.argmax(1, keepdim=True)
+    shift = APART * (from_quaternion(whole.rotations) * (whole.log_scales.exp() * is_longest)[:, None]).sum(2)
+    half = whole._replace(
+        log_scales=whole.log_scales + is_longest * math.log(1 - APART**2) / 2,
+        opacity_logits=(0.8 * whole.opacity_logits.sigmoid()).logit(),
+    )
+    first, second = half._replace(means=whole.means - shift), half._replace(means=whole.means + shift)
+    return Gaussians(*map(torch.cat, zip(first, second, strict=True)))
+
+
+def _along_curve(points: Tensor) -> Tensor:
+    """The order of a Z curve. Neighbours in space are then neighbours in memory, which the kernels' caches need."""
+    cells, code = ((points.tanh() + 1) * 127.5).long(), torch.zeros(len(points), dtype=torch.long, device=points.device)
+    for bit in range(8):
+        for axis in range(3):
+            code |= (cells[:, axis] >> bit & 1) << (3 * bit + axis)
+    return code.argsort(stable=True)

@@ -1,0 +1,78 @@
+"""A scene as 3D Gaussians."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from accel_train import Statistic
+from accel_train.recipes.constants import beside
+from accel_train.recipes.scenes.cameras import Camera
+from accel_train.recipes.scenes.rendering import WHITE, Rendering
+from accel_train.recipes.splat import kernels
+from accel_train.recipes.splat.conventions import BLUE, DEPTH, PULL, RED
+from accel_train.recipes.splat.projection import Gaussians
+
+
+class Splats(nn.Module):
+    """Its lengths count from the subject's `center`, in a `unit` of the scene's, so that one rate suits any scene."""
+
+    means: nn.Parameter
+    log_scales: nn.Parameter
+    rotations: nn.Parameter
+    opacity_logits: nn.Parameter
+    colors: nn.Parameter
+    harmonics: nn.Parameter
+
+    def __init__(self, start: Gaussians, center: Sequence[float], unit: float, exposed_photos: int = 0) -> None:
+        super().__init__()
+        self.center, self.unit = list(center), unit
+        for name, values in zip(Gaussians._fields, start, strict=True):
+            setattr(self, name, nn.Parameter(values.clone()))
+        self.exposures = nn.Parameter(torch.zeros(exposed_photos, 2, 3)) if exposed_photos else None
+        # Since the last densification: how hard the pixels have pulled at each centre, and in how many of how many views.
+        self.pull, self.sightings, self.views = Statistic(len(self)), Statistic(len(self)), Statistic()
+
+    def __len__(self) -> int:
+        return len(self.means)
+
+    @property
+    def gaussians(self) -> Gaussians:
+        return Gaussians(*(getattr(self, name) for name in Gaussians._fields))
+
+    def _footprints(self, camera: Camera, degree: int = 3) -> Tensor:
+        pose = beside(self.means, camera.T_world_camera).clone()
+        pose[:3, 3] = (pose[:3, 3] - beside(pose, self.center)) / self.unit
+        used = min((degree + 1) ** 2 - 1, self.harmonics.shape[1])
+        return kernels.project(self.gaussians, dataclasses.replace(camera, T_world_camera=pose), used)
+
+    @torch.compiler.disable
+    def forward(self, camera: Camera, degree: int = 3) -> tuple[Tensor, Tensor]:
+        """The colours on black (3, H, W), and the share of light that passes (1, H, W), for a pinhole camera."""
+        footprints = self._footprints(camera, degree)
+        self.pull.add_gradient(footprints, lambda gradient: gradient[:, PULL])
+        self.sightings.add_gradient(footprints, lambda gradient: gradient[:, PULL] > 0)
+        self.views.add(1)
+        colors, light = kernels.rasterise(footprints, camera.width, camera.height).split(3)
+        return colors, light
+
+    def exposed(self, colors: Tensor, photo: int) -> Tensor:
+        """With that photo's gain and offset. They average to none, which is what other views are rendered with."""
+        if self.exposures is None:
+            return colors
+        log_gain, offset = (self.exposures[photo] - self.exposures.mean(0))[..., None, None]
+        return colors * log_gain.exp() + offset
+
+    @torch.no_grad()
+    def render(self, camera: Camera, background: Sequence[float] = WHITE) -> Rendering:
+        """A whole picture (H, W, ...) for a pinhole camera, with the mean depth of what each pixel shows."""
+        footprints = self._footprints(camera)
+        colors, light = kernels.rasterise(footprints, camera.width, camera.height).permute(1, 2, 0).split(3, dim=2)
+        footprints[:, RED : BLUE + 1] = footprints[:, DEPTH, None].clone()
+        opacity = 1 - light[..., 0]
+        depth = kernels.rasterise(footprints, camera.width, camera.height)[0] / opacity.clamp(min=1e-6)
+        x = (torch.arange(camera.width, device=depth.device) + 0.5 - camera.cx) / camera.fx
+        y = (torch.arange(camera.height, device=depth.device) + 0.5 - camera.cy) / camera.fy
+        along_ray = depth * self.unit * (1 + x**2 + y[:, None] ** 2).sqrt()
+        return Rendering((colors + light * beside(light, background)).clamp(0, 1), opacity, along_ray)

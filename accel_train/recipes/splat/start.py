@@ -1,0 +1,70 @@
+"""Where the first splats stand: inside the images' outlines, or at the sparse points, and else along the rays."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from accel_train import import_extra
+from accel_train.recipes.scenes.bounds import Bounds
+from accel_train.recipes.scenes.views import RayDataset, View
+from accel_train.recipes.splat.conventions import CONSTANT_HARMONIC
+from accel_train.recipes.splat.projection import Gaussians
+
+FIRST_OPACITY, MOST_VIEWS = 0.1, 64
+
+
+def first_points(views: Sequence[View], sparse: Tensor | None, bounds: Bounds, count: int) -> tuple[Tensor, Tensor]:
+    """`count` points in the scene's coordinates, and the colours that the photos show there."""
+    views, center = views[:: math.ceil(len(views) / MOST_VIEWS)], torch.tensor(bounds.center)
+    points = torch.zeros(0, 3) if sparse is None else sparse[torch.randperm(len(sparse))[: count * 7 // 8]]
+    if bounds.is_bounded:
+        points = _inside_outlines(
+            views, torch.cat([points, center + bounds.radius * (2 * torch.rand(30 * count, 3) - 1)])
+        )
+    points = points[:count]
+    # Also beside sparse points, since plain walls and the sky have none.
+    rays = RayDataset(views)
+    drawn = rays.__getitems__(torch.randint(len(rays), (count - len(points),)))
+    depths = (drawn.origins - center).norm(dim=1, keepdim=True) * 0.7 * 4 ** torch.rand(len(drawn.origins), 1)
+    along_rays = drawn.origins + depths * drawn.directions
+    return torch.cat([points, along_rays]), torch.cat([_mean_colors(views, points), drawn.rgba[:, :3]])
+
+
+def _look_up(view: View, points: Tensor) -> tuple[Tensor, Tensor]:
+    """The pixel (N, 4) that each point falls on, and whether that pixel exists and counts."""
+    pixels, is_seen = view.camera.project(points)
+    columns, rows = pixels.where(is_seen[:, None], 0).long().unbind(1)
+    return view.rgba[rows, columns], is_seen if view.mask is None else is_seen & view.mask[rows, columns]
+
+
+def _inside_outlines(views: Sequence[View], points: Tensor) -> Tensor:
+    sightings = torch.zeros(len(points))
+    for view in views:
+        rgba, is_seen = _look_up(view, points)
+        survives = (rgba[:, 3] > 0) | ~is_seen
+        points, sightings = points[survives], (sightings + is_seen)[survives]
+    return points[sightings >= len(views) / 2]
+
+
+def _mean_colors(views: Sequence[View], points: Tensor) -> Tensor:
+    total, sightings = torch.full_like(points, 0.5e-3), torch.full((len(points), 1), 1e-3)
+    for view in views:
+        rgba, is_seen = _look_up(view, points)
+        total, sightings = total + rgba[:, :3] / 255 * is_seen[:, None], sightings + is_seen[:, None]
+    return total / sightings
+
+
+def round_splats(points: Tensor, colors: Tensor, degree: int) -> Gaussians:
+    """Faint balls, each about as wide as the way to its neighbours."""
+    tree = import_extra("scipy.spatial", "splat", "The splat recipe").KDTree(points.numpy())
+    spacing = torch.from_numpy(tree.query(points.numpy(), k=[2, 3, 4])[0]).float().mean(1, keepdim=True)
+    return Gaussians(
+        means=points,
+        log_scales=(spacing / 2).clamp(1e-4, 0.05).log().repeat(1, 3),
+        rotations=torch.tensor([1.0, 0, 0, 0]).repeat(len(points), 1),
+        opacity_logits=torch.full((len(points),), FIRST_OPACITY).logit(),
+        colors=(colors - 0.5) / CONSTANT_HARMONIC,
+        harmonics=torch.zeros(len(points), (degree + 1) ** 2 - 1, 3),
+    )

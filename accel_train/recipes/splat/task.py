@@ -1,0 +1,130 @@
+"""The `splat` recipe: 3D Gaussian splatting (Kerbl et al., 2023) from posed images."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel_train import Data, Media, Progress, UserError, Video
+from accel_train.recipes.scenes.orbit import Orbit
+from accel_train.recipes.scenes.quality import psnr
+from accel_train.recipes.scenes.task import SceneTask
+from accel_train.recipes.splat import kernels
+from accel_train.recipes.splat.data import Photo, undistorted
+from accel_train.recipes.splat.densification import densify
+from accel_train.recipes.splat.model import Splats
+from accel_train.recipes.splat.ply import write_splats
+from accel_train.recipes.splat.start import first_points, round_splats
+
+FULL_AT, SETTLES_AT = 0.5, 0.75
+"""The shares of the run at which the budget is reached, and at which densification ends."""
+FIRST_SHARE = 1 / 8
+"""Of the budget."""
+
+
+@dataclass
+class Splat(SceneTask):
+    """3D Gaussian splats from posed images."""
+
+    budget: int | None = None
+    """The most splats, which bounds memory and time per step. None: half as many as a photo has pixels."""
+    degree: int = 3
+    """Of the spherical harmonics, from 0 to 3. 0: a splat has one colour from all sides."""
+    exposure: bool = False
+    """Learn a gain and an offset per photo and colour, for a camera that chose its exposure itself."""
+    densify_every: int = 100
+    """Photos between two rounds of pruning and splitting; at least all training photos once."""
+    turntable_frames: int = 40
+    """Frames of the closing video. 0: none."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 <= self.degree <= 3 or (self.budget is not None and self.budget < 100) or self.densify_every < 1:
+            raise UserError("Give --task.degree from 0 to 3, --task.budget 100 or more, and densify-every 1 or more.")
+
+    def default_settings(self) -> dict[str, Any]:
+        rates = {
+            "means": 0.03,
+            "log_scales": 1,
+            "rotations": 0.2,
+            "opacity_logits": 5,
+            "colors": 0.5,
+            "harmonics": 0.04,
+        }
+        groups = {
+            name: {"lr_scale": scale}
+            for name, scale in (rates | {"exposures": 0.2} if self.exposure else rates).items()
+        }
+        return {
+            "steps": 5000 if self.data else 1000,
+            "batch_size": 2,
+            "optim": {"name": "adam", "lr": 0.01, "groups": groups, "options": {"betas": [0.9, 0.99], "eps": 1e-15}}
+            | {"schedule": "wsd", "decay_share": 0.4, "final": 0.05}
+            | {"schedules": {"lr/means": {"name": "exponential", "final": 0.01}}},
+            "loss_weights": {"l1": 0.8, "dssim": 0.2, "psnr": 0, "splats": 0},
+            "eval": {"every": 1000 if self.data else 500, "batch_size": 1, "samples": 8},
+            "checkpoint": {"every": 1000, "keep": 2},
+            "log": {"every": 50},
+            "media": {"samples": 1},
+            "distributed": {"broadcast_buffers": False},  # the statistics are alike everywhere
+        }
+
+    def build_data(self) -> Data:
+        scene, info = self.read_scene()
+        train, val, test = ([undistorted(view) for view in views] for views in (scene.train, scene.val, scene.test))
+        pixels = train[0].camera.width * train[0].camera.height
+        info |= {"photos": len(train), "budget": max(1000, pixels // 2)}
+        info["first_splats"] = int(FIRST_SHARE * (self.budget or info["budget"]))
+        self.start = first_points(train, scene.points, info["bounds"], info["first_splats"])
+        return Data([Photo(*pair) for pair in enumerate(train)], val or None, test or None, info=info)
+
+    def build_model(self) -> Splats:
+        info, count = self.data_info, self.data_info["first_splats"]
+        center, unit = info["bounds"]["center"], math.hypot(*info["orbit"]["start"])
+        points, colors = getattr(self, "start", ((), ()))
+        if len(points) != count:  # stored weights follow
+            points = colors = torch.rand(count, 3)
+        start = round_splats((points - torch.tensor(center)) / unit, colors, self.degree)
+        return Splats(start, center, unit, info["photos"] if self.exposure else 0)
+
+    def before_step(self, model: Splats, progress: Progress) -> None:
+        if progress.step % 5 or progress.fraction >= SETTLES_AT:  # a look at the count waits for the device
+            return
+        if model.views.total >= max(self.densify_every, self.data_info["photos"]):
+            share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, progress.fraction / FULL_AT)
+            densify(model, round(share * (self.budget or self.data_info["budget"])))
+
+    def losses(self, model: Splats, batch: list[Photo], progress: Progress) -> dict[str, Tensor]:
+        each = [self._losses_of(model, photo, degree=int(10 * progress.fraction)) for photo in batch]
+        return {name: torch.stack([terms[name] for terms in each]).mean() for name in each[0]} | {"splats": len(model)}
+
+    def _losses_of(self, model: Splats, photo: Photo, degree: int) -> dict[str, Tensor]:
+        view, (colors, light) = photo.view, model(photo.view.camera, degree)
+        # A random background leaves splats no way to match a transparent pixel, or a solid one, but to be so too.
+        background = torch.rand(3, 1, 1, device=colors.device)
+        rgb, alpha = (view.rgba.permute(2, 0, 1).contiguous() / 255).split(3)
+        truth, seen = torch.lerp(background, rgb, alpha), model.exposed(colors, photo.number).addcmul(light, background)
+        if view.mask is not None:
+            seen = seen.where(view.mask, truth)
+        errors = seen - truth
+        return {
+            "l1": errors.abs().mean(),
+            "dssim": 1 - kernels.ssim(seen, truth),
+            "psnr": psnr(errors.detach().square().mean()),
+        }
+
+    def visualize(self, model: Splats, batch: list[Any]) -> dict[str, Media]:
+        return super().visualize(model, [item.view if isinstance(item, Photo) else item for item in batch])
+
+    def model_metrics(self, model: Splats) -> dict[str, int]:
+        return {"splats": len(model)}
+
+    def export_files(self, model: Splats, folder: Path) -> dict[str, Media]:
+        write_splats(folder / "splats.ply", model, self.origin)
+        orbit = Orbit(**self.data_info["orbit"])
+        cameras = [orbit.camera(frame / self.turntable_frames, 256) for frame in range(self.turntable_frames)]
+        frames = [model.render(camera, self.background).rgb.permute(2, 0, 1) for camera in cameras]
+        return {"turntable": Video(torch.stack(frames))} if frames else {}

@@ -1,0 +1,1 @@
+"""Look at a task's scene: in the browser, or as a video."""

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from dense_splats import assert_like_dense, random_scene
+
+from accel_train.recipes.scenes import quality
+from accel_train.recipes.splat import kernels, projection
+from accel_train.runtime.threads import using_threads
+
+
+def render(splats, camera, used, project=kernels.project):
+    footprints = project(splats, camera, used)
+    return footprints, kernels.rasterise(footprints, camera.width, camera.height)
+
+
+@pytest.mark.parametrize(("seed", "used"), [(0, 15), (1, 3), (2, 0)])
+@pytest.mark.parametrize("project", [kernels.project, projection.project])
+def test_images_and_gradients_are_those_of_the_dense_formula(seed, used, project):
+    assert_like_dense(lambda *arguments: render(*arguments, project), *random_scene(seed=seed), used)
+
+
+def test_bits_do_not_depend_on_the_number_of_threads():
+    splats, camera = random_scene(count=3000, width=90, height=75)
+    splats = splats._make(values.requires_grad_() for values in splats._replace(log_scales=splats.log_scales - 1.5))
+    truth, results = torch.rand(3, 75, 90), []
+    for threads in (1, 2, 5):
+        with using_threads(threads):
+            image = render(splats, camera, 15)[1]
+            results.append([image, *torch.autograd.grad(kernels.ssim(image[:3], truth), splats)])
+    for other in results[1:]:
+        assert all(map(torch.equal, results[0], other))
+
+
+@pytest.mark.parametrize("size", [(18, 18), (37, 45), (12, 50)])
+def test_ssim_and_its_gradient_are_those_of_convolutions(size):
+    seen = torch.rand(3, *size, requires_grad=True)
+    truth = seen.detach() + 0.2 * torch.randn(3, *size)
+    found, expected = kernels.ssim(seen, truth), quality.ssim(seen.permute(1, 2, 0), truth.permute(1, 2, 0))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        torch.autograd.grad(3 * found, seen), torch.autograd.grad(3 * expected, seen), atol=1e-6, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf"), 1e30, 40.0])
+def test_wild_parameters_stay_within_the_picture(value):
+    splats, camera = random_scene()
+    for number, values in enumerate(splats):
+        values[number::12] = value
+    splats = splats._make(values.requires_grad_() for values in splats)
+    image = render(splats, camera, 15)[1]
+    image.sum().backward()
+    assert ((image[3] >= 0) & (image[3] <= 1)).all()
+
+
+def test_camera_that_sees_nothing_gives_the_background():
+    splats, camera = random_scene()
+    splats = splats._replace(means=(splats.means + 50 * camera.position).requires_grad_())
+    image = render(splats, camera, 15)[1]
+    image.sum().backward()
+    assert image[:3].eq(0).all() and image[3].eq(1).all() and splats.means.grad.eq(0).all()
