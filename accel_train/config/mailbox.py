@@ -22,6 +22,8 @@ class Mailbox:
 
     folder: Path | None = None
     """The run folder, with any {time} filled in."""
+    run: Any = field(default=None, repr=False)
+    """The `Run`, while it is open."""
     stopped: set[Path] = field(default_factory=set)
     """The runs that stopped on request, and have not finished since."""
     unheard_error: BaseException | None = None

@@ -243,6 +243,16 @@ class CudaConfig:
 
 
 @dataclass(frozen=True)
+class ViewerConfig:
+    """Where the viewer listens."""
+
+    host: str = "127.0.0.1"
+    """The address. With 0.0.0.0, anyone on the network can look, and pause or stop the run."""
+    port: Annotated[int, POSITIVE] = 8080
+    """The port, or the next free one."""
+
+
+@dataclass(frozen=True)
 class Phase:
     """Where one phase stands in a run of several. Set by the phase runner, never by the user."""
 
@@ -318,6 +328,8 @@ class Config:
     """Micro-batches per step, over all processes; for a batch sampler. None: one each, or on resume the run's own."""
     export_trainable_only: Annotated[bool, FREE] = field(default=False, kw_only=True)
     """Leave frozen weights out of model.safetensors, best.safetensors and checkpoints; loading rebuilds them."""
+    view: Annotated[bool, ONE_OFF, WHOLE_RUN] = field(default=False, kw_only=True)
+    """Watch the scene in the browser while it trains."""
 
     optim: OptimConfig = OptimConfig()
     data: DataConfig = DataConfig()
@@ -328,6 +340,9 @@ class Config:
     track: Annotated[TrackConfig, FREE, OF_LAUNCH] = TrackConfig()
     distributed: Annotated[DistributedConfig, OF_LAUNCH] = DistributedConfig()
     cuda: CudaConfig = CudaConfig()
+    viewer: Annotated[ViewerConfig, FREE, WHOLE_RUN, OF_LAUNCH, PER_MACHINE] = field(
+        default=ViewerConfig(), kw_only=True
+    )
 
     # Not settings: how the loop is called. They are here because a loop takes a task and a config, and no more.
     _phase: Suppress[Phase | None] = field(default=None, repr=False, kw_only=True)

@@ -33,8 +33,8 @@ def open_run(task: Task, config: Config) -> AbstractContextManager[Run]:
 
     The function that calls this is recorded as the run's loop. Collective.
     """
-    if config.phases or config.eval_only or (config.dry_run and not config._is_trial):
-        raise UserError("Phases, eval_only and dry_run need accel_train.run(task, config), which calls the loop.")
+    if config.phases or config.eval_only or config.view or (config.dry_run and not config._is_trial):
+        raise UserError("Phases, view, eval_only and dry_run need accel_train.run(task, config), which calls the loop.")
     frame = inspect.currentframe()
     assert frame and frame.f_back
     return _opened(task, config, loop_source(frame.f_back))
@@ -79,6 +79,9 @@ def _opened(task: Task, config: Config, loop: LoopSource) -> Iterator[Run]:
                     log.info(f"Resuming from {found.checkpoint.path}")
             elif run.phase is None:
                 log.info(f"{folder} holds a finished run. Make it longer to resume it, or add --fresh to start over.")
+            if config._mailbox:
+                config._mailbox.run = run
+                run.cleanup.callback(setattr, config._mailbox, "run", None)
             yield run
     except BaseException as error:
         if run and run.ending.is_closed and config._mailbox and not isinstance(error, GeneratorExit):

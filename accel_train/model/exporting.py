@@ -40,6 +40,12 @@ def load_model(source: str | Path, task: Task | type[Task] | None = None, device
     A recipe is found from the file. For a task of your own, give its class (its fields come from the file) or an
     instance: a weights file never chooses code to run.
     """
+    return load_task_and_model(source, task, device)[1]
+
+
+def load_task_and_model(
+    source: str | Path, task: Task | type[Task] | None, device: str | torch.device
+) -> tuple[Task, nn.Module]:
     stored, info = weight_sources.read_any(Path(source))
     recipe = info.config.get("recipe")
     if task is None and recipe not in RECIPES:
@@ -56,4 +62,4 @@ def load_model(source: str | Path, task: Task | type[Task] | None = None, device
             f"The weights {source} do not fit the model of {task_name(type(task))}.\n{misfit.describe()}\n{fix}"
         )
     model.to(device).eval()
-    return model
+    return task, model

@@ -9,6 +9,7 @@ from accel_train.config.layers import config_class, configure
 from accel_train.config.schema import Config
 from accel_train.task import Task
 from accel_train.training.step_result import Step
+from accel_train.viewing.watching import watched
 from accel_train.workflows.dry_run import dry_run
 from accel_train.workflows.eval_only import evaluate_only
 from accel_train.workflows.phases import Loop, run_phases
@@ -23,7 +24,9 @@ def run(task: Task, config: Config | None = None, loop: Loop | None = None) -> G
     if not isinstance(config, config_class(loop)):  # the loop's own flags keep their defaults
         values = {field.name: getattr(config, field.name) for field in dataclasses.fields(Config)}
         config = config_class(loop)(**values)
-    if config.eval_only:
+    if config.view:
+        yield from watched(task, config, partial(run, task, loop=loop))
+    elif config.eval_only:
         evaluate_only(task, config)
     elif config.dry_run:
         yield from dry_run(task, config, partial(_train, loop=loop))

@@ -1,4 +1,4 @@
-"""Splatting as Kerbl et al. write it down: every splat at every pixel, in float64. It shares no code with the recipe."""
+"""Kerbl et al.'s formulas for every splat at every pixel, in float64. They share no code with the recipe."""
 
 import numpy as np
 import torch

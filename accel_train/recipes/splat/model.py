@@ -31,7 +31,7 @@ class Splats(nn.Module):
         for name, values in zip(Gaussians._fields, start, strict=True):
             setattr(self, name, nn.Parameter(values.clone()))
         self.exposures = nn.Parameter(torch.zeros(exposed_photos, 2, 3)) if exposed_photos else None
-        # Since the last densification: how hard the pixels have pulled at each centre, and in how many of how many views.
+        # Since the last densification: the pull of the pixels at each centre, and in how many of how many views.
         self.pull, self.sightings, self.views = Statistic(len(self)), Statistic(len(self)), Statistic()
 
     def __len__(self) -> int:
