@@ -88,8 +88,8 @@ def test_every_package_that_we_import_is_declared():
     imported = {*re.findall(r"^ *(?:from (\w+)\S* import |import (\w+)\S*(?: as \w+)?$)", source, re.M)}
     names = {first or second for first, second in imported} | {*re.findall(r'import_extra\("(\w+)', source)}
     distributions = importlib.metadata.packages_distributions()
-    for name in names - sys.stdlib_module_names - {"accel_train"}:
-        assert {distribution.lower() for distribution in distributions[name]} & declared, name
+    for name in names - sys.stdlib_module_names - {"accel_train", "triton"}:  # torch for CUDA brings its own Triton
+        assert {distribution.lower().replace("_", "-") for distribution in distributions[name]} & declared, name
 
 
 def test_ported_script_gives_the_plain_scripts_weights(out, tmp_path):

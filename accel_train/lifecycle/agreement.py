@@ -68,7 +68,7 @@ def agreed_prints(
     with peers.alone():
         again = take_prints(data, loader, device)
     peers.wait()
-    random = {name for names in peers.gather(differing(own, again)) for name in names}
+    random = {name for names in peers.gather([name for name in own if own[name] != again.get(name)]) for name in names}
     first = {name: found for name, found in everyone[0].items() if name not in random}
     for rank, other in enumerate(everyone):
         if names := differing(first, other):

@@ -39,7 +39,7 @@ class Statistic(nn.Module):
         """Add `measure` of the gradient at `tensor`, as one pass over the whole batch would give it, when it comes."""
         step = self._step
         if tensor.requires_grad and step.values is not None:
-            tensor.register_hook(lambda gradient: step.add(measure(gradient.detach() / step.gradient_scale)))
+            tensor.register_hook(lambda gradient: step.add(measure(step.unscaled(gradient.detach()))))
 
 
 class StepSum:
@@ -48,6 +48,10 @@ class StepSum:
     def __init__(self) -> None:
         self.values: Tensor | None = None
         self.gradient_scale: Tensor | float = 1.0
+
+    def unscaled(self, gradient: Tensor) -> Tensor:
+        is_scaled = isinstance(self.gradient_scale, Tensor) or self.gradient_scale != 1
+        return gradient.float() / self.gradient_scale if is_scaled else gradient
 
     def add(self, values: Tensor | float) -> None:
         if self.values is None:

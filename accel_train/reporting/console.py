@@ -39,9 +39,10 @@ class Console:
     def show_training(self, metrics: Mapping[str, Any]) -> None:
         run = self._run
         total = f"/{run.state.first_step + run.total_steps}" if run.total_steps else ""
+        rates = [value for name, value in metrics.items() if name == "train/lr" or name.startswith("train/lr/")]
         line = (
             f"{run.phase + ' ' if run.phase else ''}step {run.state.logged_step}{total}"
-            f"  loss {metrics.get('train/loss', float('nan')):.4g}  lr {metrics.get('train/lr', float('nan')):.2g}"
+            f"  loss {metrics.get('train/loss', float('nan')):.4g}{f'  lr {max(rates):.2g}' if rates else ''}"
             f"  {metrics['perf/steps_per_second']:.3g} steps/s"
             f"  {tqdm.format_interval(metrics['perf/seconds_left'])} left"
         )

@@ -2,8 +2,8 @@ import pytest
 import torch
 from dense_splats import assert_like_dense, random_scene
 
-from accel_train.recipes.scenes import quality
-from accel_train.recipes.splat import kernels, projection
+from accel_train.recipes.scenes.views import View
+from accel_train.recipes.splat import kernels, losses, projection
 from accel_train.runtime.threads import using_threads
 
 
@@ -21,23 +21,24 @@ def test_images_and_gradients_are_those_of_the_dense_formula(seed, used, project
 def test_bits_do_not_depend_on_the_number_of_threads():
     splats, camera = random_scene(count=3000, width=90, height=75)
     splats = splats._make(values.requires_grad_() for values in splats._replace(log_scales=splats.log_scales - 1.5))
-    truth, results = torch.rand(3, 75, 90), []
+    view, results = View(camera, torch.randint(256, (75, 90, 4)).byte()), []
     for threads in (1, 2, 5):
         with using_threads(threads):
             image = render(splats, camera, 15)[1]
-            results.append([image, *torch.autograd.grad(kernels.ssim(image[:3], truth), splats)])
+            results.append([image, *torch.autograd.grad(kernels.compare(image, view, torch.ones(3)).sum(), splats)])
     for other in results[1:]:
         assert all(map(torch.equal, results[0], other))
 
 
-@pytest.mark.parametrize("size", [(18, 18), (37, 45), (12, 50)])
-def test_ssim_and_its_gradient_are_those_of_convolutions(size):
-    seen = torch.rand(3, *size, requires_grad=True)
-    truth = seen.detach() + 0.2 * torch.randn(3, *size)
-    found, expected = kernels.ssim(seen, truth), quality.ssim(seen.permute(1, 2, 0), truth.permute(1, 2, 0))
+@pytest.mark.parametrize(("size", "is_masked"), [((18, 18), False), ((37, 45), True)])
+def test_losses_and_their_gradient_are_those_of_convolutions(size, is_masked):
+    torch.manual_seed(0)
+    view = View(None, torch.randint(256, (*size, 4)).byte(), mask=torch.rand(size) < 0.8 if is_masked else None)
+    image, background, weights = torch.rand(4, *size, requires_grad=True), torch.rand(3), torch.tensor([2.0, -3, 0])
+    found, expected = kernels.compare(image, view, background), losses.compare(image, view.rgba, view.mask, background)
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(
-        torch.autograd.grad(3 * found, seen), torch.autograd.grad(3 * expected, seen), atol=1e-6, rtol=1e-3
+        *(torch.autograd.grad(each @ weights, image) for each in (found, expected)), atol=1e-6, rtol=1e-3
     )
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from launching import Job, assert_close, assert_same_run, board_events, curve, results, train, weights
 
 from accel_train import UserError, load_model
-from accel_train.recipes.text.data import built_in_text, read_text
+from accel_train.recipes.text.data import built_in_text, read_corpus
 
 SMALL = "--task.width 32 --task.layers 1 --task.context 32 --batch-size 8"
 TEXT = "Größe: “naïve” café.\n" * 3 + built_in_text()[:3001]
@@ -46,7 +46,7 @@ def test_two_processes_and_a_stop_give_the_same_model(out, other):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_file_as_editors_save_it(file, encoding):
     file.write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
-    assert read_text(file) == TEXT
+    assert read_corpus(file) == TEXT
 
 
 @pytest.mark.parametrize("content", [b"", b"short", b"\x89PNG\0\0" * 100])

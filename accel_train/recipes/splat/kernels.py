@@ -1,13 +1,14 @@
-"""Projection, rasterisation and SSIM, each by the code that suits the device."""
+"""Projection, rasterisation and the losses, each by the code that suits the device."""
 
 from types import ModuleType
 
+import numpy as np
 from torch import Tensor
 
 from accel_train import import_extra
-from accel_train.recipes.scenes import quality
 from accel_train.recipes.scenes.cameras import Camera
-from accel_train.recipes.splat import projection
+from accel_train.recipes.scenes.views import View
+from accel_train.recipes.splat import losses, projection
 from accel_train.recipes.splat.projection import Gaussians
 
 
@@ -19,9 +20,8 @@ def project(splats: Gaussians, camera: Camera, used: int) -> Tensor:
     """The footprints (N, 10), coloured by the first `used` harmonics."""
     if not splats.means.is_cpu:
         return projection.project(splats, camera, used)
-    *axes, position = map(tuple, camera.T_world_camera[:3].T.tolist())
-    lenses = (camera.fx, camera.cx, camera.width), (camera.fy, camera.cy, camera.height)
-    numbers = tuple(axes), position, tuple(tuple(map(float, lens)) for lens in lenses)
+    lenses = [[camera.fx, camera.cx, camera.width], [camera.fy, camera.cy, camera.height]]
+    numbers = np.array(camera.T_world_camera[:3].T.tolist() + lenses)
     return _for_cpu("projection").Project.apply(numbers, used, *splats)
 
 
@@ -34,8 +34,8 @@ def rasterise(footprints: Tensor, width: int, height: int) -> Tensor:
     return _for_cpu("rasteriser").Rasterise.apply(footprints.cpu(), width, height).to(footprints.device)
 
 
-def ssim(seen: Tensor, truth: Tensor) -> Tensor:
-    """Of two pictures (3, H, W)."""
-    if seen.is_cpu and min(seen.shape[1:]) >= _for_cpu("ssim").LEAST_SIDE:
-        return _for_cpu("ssim").Ssim.apply(seen, truth)
-    return quality.ssim(seen.permute(1, 2, 0), truth.permute(1, 2, 0))
+def compare(image: Tensor, view: View, background: Tensor) -> Tensor:
+    """The mean absolute error, SSIM and the mean squared error."""
+    if image.is_cpu and min(image.shape[1:]) >= _for_cpu("losses").LEAST_SIDE:
+        return _for_cpu("losses").Compare.apply(image, view.rgba, view.mask, background)
+    return losses.compare(image, view.rgba, view.mask, background)

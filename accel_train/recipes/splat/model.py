@@ -47,22 +47,21 @@ class Splats(nn.Module):
         used = min((degree + 1) ** 2 - 1, self.harmonics.shape[1])
         return kernels.project(self.gaussians, dataclasses.replace(camera, T_world_camera=pose), used)
 
-    @torch.compiler.disable
-    def forward(self, camera: Camera, degree: int = 3) -> tuple[Tensor, Tensor]:
-        """The colours on black (3, H, W), and the share of light that passes (1, H, W), for a pinhole camera."""
+    def forward(self, camera: Camera, degree: int = 3) -> Tensor:
+        """(4, H, W) for a pinhole camera: the colours on black, and the share of light that passes all splats."""
         footprints = self._footprints(camera, degree)
         self.pull.add_gradient(footprints, lambda gradient: gradient[:, PULL])
         self.sightings.add_gradient(footprints, lambda gradient: gradient[:, PULL] > 0)
         self.views.add(1)
-        colors, light = kernels.rasterise(footprints, camera.width, camera.height).split(3)
-        return colors, light
+        return kernels.rasterise(footprints, camera.width, camera.height)
 
-    def exposed(self, colors: Tensor, photo: int) -> Tensor:
+    def exposed(self, image: Tensor, photo: int) -> Tensor:
         """With that photo's gain and offset. They average to none, which is what other views are rendered with."""
         if self.exposures is None:
-            return colors
+            return image
         log_gain, offset = (self.exposures[photo] - self.exposures.mean(0))[..., None, None]
-        return colors * log_gain.exp() + offset
+        colors, light = image.split(3)
+        return torch.cat([colors * log_gain.exp() + offset * (1 - light), light])
 
     @torch.no_grad()
     def render(self, camera: Camera, background: Sequence[float] = WHITE) -> Rendering:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from accel_train import Data, Media, Progress, UserError, Video
 from accel_train.recipes.scenes.orbit import Orbit
@@ -97,24 +96,15 @@ class Splat(SceneTask):
             share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, progress.fraction / FULL_AT)
             densify(model, round(share * (self.budget or self.data_info["budget"])))
 
-    def losses(self, model: Splats, batch: list[Photo], progress: Progress) -> dict[str, Tensor]:
-        each = [self._losses_of(model, photo, degree=int(10 * progress.fraction)) for photo in batch]
-        return {name: torch.stack([terms[name] for terms in each]).mean() for name in each[0]} | {"splats": len(model)}
-
-    def _losses_of(self, model: Splats, photo: Photo, degree: int) -> dict[str, Tensor]:
-        view, (colors, light) = photo.view, model(photo.view.camera, degree)
-        # A random background leaves splats no way to match a transparent pixel, or a solid one, but to be so too.
-        background = torch.rand(3, 1, 1, device=colors.device)
-        rgb, alpha = (view.rgba.permute(2, 0, 1).contiguous() / 255).split(3)
-        truth, seen = torch.lerp(background, rgb, alpha), model.exposed(colors, photo.number).addcmul(light, background)
-        if view.mask is not None:
-            seen = seen.where(view.mask, truth)
-        errors = seen - truth
-        return {
-            "l1": errors.abs().mean(),
-            "dssim": 1 - kernels.ssim(seen, truth),
-            "psnr": psnr(errors.detach().square().mean()),
-        }
+    @torch.compiler.disable  # its kernels are compiled already
+    def losses(self, model: Splats, batch: list[Photo], progress: Progress) -> dict[str, Any]:
+        each, degree = [], int(10 * progress.fraction)
+        for photo in batch:
+            image = model.exposed(model(photo.view.camera, degree), photo.number)
+            # A random background leaves splats no way to match a transparent pixel, or a solid one, but to be so too.
+            each.append(kernels.compare(image, photo.view, torch.rand(3, device=image.device)))
+        l1, ssim, mse = torch.stack(each).unbind(1)
+        return {"l1": l1.mean(), "dssim": 1 - ssim.mean(), "psnr": psnr(mse.detach()).mean(), "splats": len(model)}
 
     def visualize(self, model: Splats, batch: list[Any]) -> dict[str, Media]:
         return super().visualize(model, [item.view if isinstance(item, Photo) else item for item in batch])

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import literal_unroll
 from torch import Tensor
 
 from accel_train.recipes.splat.conventions import (
@@ -25,7 +26,7 @@ from accel_train.recipes.splat.conventions import (
     Y,
     harmonics_at,
 )
-from accel_train.recipes.splat.cpu.threads import Array, as_array, in_parallel, inlined, kernel
+from accel_train.recipes.splat.cpu.threads import Array, as_array, in_parallel, inlined, kernel, parallel_kernel, prange
 
 Vector = tuple[float, float, float]
 Matrix = tuple[Vector, Vector, Vector]
@@ -34,12 +35,12 @@ _harmonics_at = inlined(harmonics_at)
 
 
 class Project(torch.autograd.Function):
-    """Takes what `splat.projection.project` takes, with the camera as a tuple of numbers."""
+    """Takes what `splat.projection.project` takes, with the camera as the rows that `_camera` reads."""
 
     @staticmethod
-    def forward(context: Any, camera: tuple[Any, ...], used: int, *splats: Tensor) -> Tensor:
+    def forward(context: Any, camera: Array, used: int, *splats: Tensor) -> Tensor:
         footprints = torch.empty(len(splats[0]), len(COLUMNS), dtype=torch.float32)
-        in_parallel(_project, camera, used, tuple(map(as_array, splats)), footprints.numpy())
+        in_parallel(_project_all, camera, used, tuple(map(as_array, splats)), footprints.numpy())
         context.camera, context.used = camera, used
         context.save_for_backward(footprints, *splats)
         return footprints
@@ -47,9 +48,9 @@ class Project(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         footprints, *splats = context.saved_tensors
-        results = [torch.zeros(tensor.shape, dtype=torch.float32) for tensor in splats]
+        results = [torch.empty(tensor.shape, dtype=torch.float32) for tensor in splats]
         arrays = as_array(footprints), as_array(gradient), tuple(map(as_array, results))
-        in_parallel(_project_backward, context.camera, context.used, tuple(map(as_array, splats)), *arrays)
+        in_parallel(_project_backward_all, context.camera, context.used, tuple(map(as_array, splats)), *arrays)
         return None, None, *results
 
 
@@ -76,6 +77,18 @@ def _times(matrix: Matrix, a: Vector) -> Vector:
 @inlined
 def _transposed_times(matrix: Matrix, a: Vector) -> Vector:
     return _mix(1.0, _mix(a[0], matrix[0], a[1], matrix[1]), a[2], matrix[2])
+
+
+@inlined
+def _camera(numbers: Array) -> Any:
+    """Its three axes in the world, its position, and the focal length, centre and size along x and along y."""
+    axes = _row(numbers, 0), _row(numbers, 1), _row(numbers, 2)
+    return axes, _row(numbers, 3), (_row(numbers, 4), _row(numbers, 5))
+
+
+@inlined
+def _row(numbers: Array, n: int) -> Vector:
+    return numbers[n, 0], numbers[n, 1], numbers[n, 2]
 
 
 @inlined
@@ -133,7 +146,8 @@ def _set_basis(basis: Array, offset: Vector) -> None:
 
 
 @kernel
-def _project(worker: int, workers: int, camera: Any, used: int, splats: Any, out: Array) -> None:
+def _project(worker: int, workers: int, numbers: Array, used: int, splats: Any, out: Array) -> None:
+    camera = _camera(numbers)
     means, log_scales, rotations, opacity_logits, colors, harmonics = splats
     (fx, cx, width), (fy, cy, height) = camera[2]
     basis = np.empty(15, np.float32)
@@ -170,15 +184,25 @@ def _project(worker: int, workers: int, camera: Any, used: int, splats: Any, out
                 out[n, RED + channel] = 0 if value < 0 else value
 
 
+@inlined
+def _clear(results: Any, block: int) -> None:
+    """A block at a time, so that it is in the cache when its values come."""
+    for result in literal_unroll(results):
+        values = result[block : block + BLOCK].reshape(-1)
+        for index in range(len(values)):
+            values[index] = 0
+
+
 @kernel
 def _project_backward(
-    worker: int, workers: int, camera: Any, used: int, splats: Any, out: Array, gradient: Array, results: Any
+    worker: int, workers: int, numbers: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
 ) -> None:
     """`to_x` is the gradient at x. Colour has none through the direction of view."""
-    means, log_scales, rotations, _, _, _ = splats
+    camera, (means, log_scales, rotations, _, _, _) = _camera(numbers), splats
     to_means, to_log_scales, to_rotations, to_logits, to_colors, to_harmonics = results
     basis = np.empty(15, np.float32)
     for block in range(worker * BLOCK, len(means), workers * BLOCK):
+        _clear(results, block)
         for n in range(block, min(block + BLOCK, len(means))):
             if gradient[n, PULL] == 0 and gradient[n, RED] == 0 and gradient[n, LOG_OPACITY] == 0:
                 continue  # hidden, or out of sight
@@ -232,3 +256,17 @@ def _to_point(camera: Any, point: Vector, axis: int, to_pixel: float, to_jacobia
     to_gain = _dot(to_jacobian, camera[0][axis]) - slope * _dot(to_jacobian, camera[0][2])
     to_along = gain * (to_pixel - (_dot(to_jacobian, camera[0][2]) / point[2] if is_free else 0.0))
     return to_along, -(to_along * point[axis] + to_gain * gain) / point[2]
+
+
+@parallel_kernel
+def _project_all(workers: int, camera: Array, used: int, splats: Any, out: Array) -> None:
+    for worker in prange(workers):
+        _project(np.int64(worker), workers, camera, used, splats, out)
+
+
+@parallel_kernel
+def _project_backward_all(
+    workers: int, camera: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
+) -> None:
+    for worker in prange(workers):
+        _project_backward(np.int64(worker), workers, camera, used, splats, out, gradient, results)

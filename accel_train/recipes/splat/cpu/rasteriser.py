@@ -39,7 +39,7 @@ from accel_train.recipes.splat.cpu.lanes import (
     store,
     sums,
 )
-from accel_train.recipes.splat.cpu.threads import Array, as_array, in_parallel, inlined, kernel
+from accel_train.recipes.splat.cpu.threads import Array, as_array, in_parallel, inlined, kernel, parallel_kernel, prange
 
 LOG2_E, LOG_LEAST_ALPHA, WIDTH = math.log2(math.e), math.log(LEAST_ALPHA), len(COLUMNS)
 SLOT = 2 * LANES
@@ -53,10 +53,9 @@ class Rasterise(torch.autograd.Function):
     def forward(context: Any, footprints: Tensor, width: int, height: int) -> Tensor:
         rows, image = as_array(footprints), torch.empty(4, height, width, dtype=torch.float32)
         keys, bands = _depth_keys(rows, height)
-        keys.sort()
-        starts, splats = _list_by_band(keys, bands, height)
+        starts, splats = _list_by_band(_by_depth(keys), bands, height)
         spans, ends = np.empty((len(splats), 2), np.int32), np.empty_like(starts)
-        in_parallel(_blend, rows, starts, ends, splats, spans, image.numpy())
+        in_parallel(_blend_all, rows, starts, ends, splats, spans, image.numpy())
         context.lists = starts, ends, splats, spans
         context.save_for_backward(footprints, image)
         return image
@@ -66,7 +65,7 @@ class Rasterise(torch.autograd.Function):
         (footprints, image), (starts, ends, splats, spans) = context.saved_tensors, context.lists
         slots = torch.empty(len(splats), SLOT, dtype=torch.float32).numpy()
         arrays = as_array(image), as_array(gradient), slots
-        in_parallel(_blend_backward, as_array(footprints), starts, ends, splats, spans, *arrays)
+        in_parallel(_blend_backward_all, as_array(footprints), starts, ends, splats, spans, *arrays)
         total = torch.zeros(footprints.shape, dtype=torch.float32)
         _add_in_order(starts, ends, splats, slots, total.numpy())
         return total, None, None
@@ -105,9 +104,25 @@ def _depth_keys(rows: Array, height: int) -> tuple[Array, Array]:
 
 
 @kernel
-def _list_by_band(keys: Array, bands: Array, height: int) -> tuple[Array, Array]:
+def _by_depth(keys: Array) -> Array:
+    """The splats' numbers from front to back. A radix sort takes a quarter of the time of NumPy's."""
+    others, digits = np.empty_like(keys), np.uint64(2**11 - 1)
+    for shift in (np.uint64(32), np.uint64(43), np.uint64(54)):
+        counts = np.zeros(2**11, np.uint32)
+        for key in keys:
+            counts[key >> shift & digits] += 1
+        following = (counts.cumsum() - counts).astype(np.uint32)
+        for key in keys:
+            others[following[key >> shift & digits]] = key
+            following[key >> shift & digits] += 1
+        keys, others = others, keys
+    return keys.astype(np.uint32)
+
+
+@kernel
+def _list_by_band(order: Array, bands: Array, height: int) -> tuple[Array, Array]:
     """Each band's splats from front to back, one list after the other, and where each list starts."""
-    order, starts = keys.astype(np.uint32), np.zeros((height + LANES - 1) // LANES + 1, np.int64)
+    starts = np.zeros((height + LANES - 1) // LANES + 1, np.int64)
     for splat in order:
         starts[bands[splat, 0]] += 1
         starts[bands[splat, 1]] -= 1
@@ -259,3 +274,27 @@ def _add_in_order(starts: Array, ends: Array, splats: Array, slots: Array, total
             store(total, splat * WIDTH, load(total, splat * WIDTH) + load(slots, entry * SLOT))
             for column in range(LANES, WIDTH):
                 total[splat, column] += slots[entry, column]
+
+
+@parallel_kernel
+def _blend_all(
+    workers: int, rows: Array, starts: Array, ends: Array, splats: Array, spans: Array, image: Array
+) -> None:
+    for worker in prange(workers):
+        _blend(np.int64(worker), workers, rows, starts, ends, splats, spans, image)
+
+
+@parallel_kernel
+def _blend_backward_all(
+    workers: int,
+    rows: Array,
+    starts: Array,
+    ends: Array,
+    splats: Array,
+    spans: Array,
+    image: Array,
+    gradient: Array,
+    slots: Array,
+) -> None:
+    for worker in prange(workers):
+        _blend_backward(np.int64(worker), workers, rows, starts, ends, splats, spans, image, gradient, slots)

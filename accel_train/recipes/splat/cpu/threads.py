@@ -1,9 +1,6 @@
-"""Compile a kernel, and run it on as many threads as torch computes with."""
+"""Compile a kernel, and run it on the threads that torch computes with."""
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import numba
@@ -13,23 +10,26 @@ import torch
 Array = np.ndarray[Any, Any]
 # Not all of fastmath: a NaN must reach the loss, so that its step is skipped.
 OPTIONS: dict[str, Any] = {"fastmath": {"contract", "arcp", "nsz"}, "error_model": "numpy"}
-kernel: Any = numba.njit(nogil=True, cache=True, **OPTIONS)
 inlined: Any = numba.njit(forceinline=True, **OPTIONS)
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One per process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="splat")
+kernel: Any = numba.njit(cache=True, **OPTIONS)
+parallel_kernel: Any = numba.njit(cache=True, parallel=True, **OPTIONS)
+"""Only for a loop over workers that each call a `kernel`: Numba would rewrite any other code in it."""
+prange: Any = numba.prange
 
 
 def in_parallel(compiled: Callable[..., None], *arguments: Any) -> None:
-    """Call `compiled(worker, workers, *arguments)` once per thread. No two may write to one place."""
-    workers = torch.get_num_threads()
-    others = [_pool(os.getpid()).submit(compiled, worker, workers, *arguments) for worker in range(1, workers)]
-    compiled(0, workers, *arguments)
-    for other in others:
-        other.result()
+    """Call a `parallel_kernel` with the number of workers, and the arguments.
+
+    Where Numba uses OpenMP it shares torch's threads. A pool of our own would compete with those as they spin.
+    """
+    workers, before = torch.get_num_threads(), numba.get_num_threads()
+    numba.set_num_threads(min(workers, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    try:
+        compiled(workers, *arguments)
+    finally:
+        numba.set_num_threads(before)
+        if torch.get_num_threads() != workers:  # Numba's start sets OpenMP's count for the whole process
+            torch.set_num_threads(workers)
 
 
 def as_array(tensor: torch.Tensor) -> Array:
