@@ -3,15 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
+GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
+# One process. The launcher warns of each of these that it is not told.
+LAUNCH ?= --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
 PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet
 
-.PHONY: train test test-libraries test-gpu lint format docs bench
+.PHONY: train test test-libraries test-gpu test-browser lint format docs bench
 
 train: .venv/.core
-	$(BIN)/accelerate launch --quiet train.py $(ARGS)
+	@$(BIN)/accelerate launch --quiet $(LAUNCH) train.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries --ignore tests/gpu $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries --ignore tests/gpu --ignore tests/browser $(ARGS)
 
 test-libraries: .venv/.libraries
 	$(BIN)/pytest -n 2 --dist worksteal tests/libraries -k "not on_the_device" $(ARGS)
@@ -19,7 +22,11 @@ test-libraries: .venv/.libraries
 # Without a GPU, the tests run on a stand-in that follows CUDA's rules. With one, a benchmark follows them.
 test-gpu: .venv/.libraries
 	$(BIN)/pytest -n 2 --dist worksteal -rs tests/gpu tests/libraries -k "test_gpu or on_the_device" $(ARGS)
-	if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) bench ARGS="--parts steps checkpoint --rounds 1"; fi
+	if [ $(GPUS) -gt 0 ]; then $(MAKE) bench ARGS="--parts steps checkpoint --rounds 1"; fi
+
+# Needs Chromium or Chrome on the PATH.
+test-browser: .venv/.browser
+	$(BIN)/pytest tests/browser $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -41,23 +48,16 @@ docs: .venv/.dev
 # PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources
 # if they have it, else from PyTorch's index. A current pip installs the rest in half the time.
 .venv/.torch:
-	$(PYTHON) -m venv --upgrade-deps .venv
-	if nvidia-smi -L >/dev/null 2>&1 || [ "$$(uname)" = Darwin ]; then $(PIP) torch; \
+	@echo "Setting up .venv with PyTorch. This happens once, and takes a minute or two."
+	@$(PYTHON) -m venv --upgrade-deps .venv >/dev/null
+	@if [ $(GPUS) -gt 0 ] || [ "$$(uname)" = Darwin ]; then $(PIP) torch; \
 	else $(PIP) "$(CPU_TORCH)+cpu" 2>/dev/null || $(PIP) "$(CPU_TORCH)" --index-url $(CPU_INDEX); fi
-	touch $@
+	@touch $@
 
 .venv/.core: .venv/.torch pyproject.toml
-	$(PIP) --editable .
-	touch $@
+	@$(PIP) --editable .
+	@touch $@
 
-.venv/.dev: .venv/.torch pyproject.toml
-	$(PIP) --editable ".[dev]"
-	touch $@
-
-.venv/.libraries: .venv/.torch pyproject.toml
-	$(PIP) --editable ".[libraries]"
-	touch $@
-
-.venv/.bench: .venv/.torch pyproject.toml
-	$(PIP) --editable ".[bench]"
-	touch $@
+.venv/.dev .venv/.libraries .venv/.browser .venv/.bench: .venv/.%: .venv/.torch pyproject.toml
+	$(PIP) --editable ".[$*]"
+	@touch $@

@@ -1,6 +1,7 @@
 """One explicit training loop on Accelerate. The loop itself is `accel_train.loop.train`."""
 
-from accel_train.base import launcher as launcher  # first: see its docstring
+from accel_train.base import launcher as launcher  # these two first: see their docstrings
+from accel_train.base import spinning as spinning
 
 # isort: split
 from accel_train.base.errors import Interrupted, UserError, import_extra

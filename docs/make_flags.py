@@ -1,11 +1,9 @@
 """Print docs/flags.md from the dataclasses: `make docs`."""
 
-import ast
 import dataclasses
-import inspect
-import itertools
 
 from accel_train import Config
+from accel_train.commands.help import flags_of
 from accel_train.config.conversion import flag_name, public_fields, to_plain
 from accel_train.config.task_lookup import RECIPES, find_task
 
@@ -22,32 +20,22 @@ takes names with values adds to the layers below it, and a repeated flag adds to
 those in other units below it."""
 
 
-def table(title, cls, prefix):
-    sources = [inspect.getsource(base) for base in cls.__mro__ if dataclasses.is_dataclass(base)]
-    body = [statement for source in sources for statement in ast.parse(source).body[0].body]
-    meanings = {
-        field.target.id: text.value.value
-        for field, text in itertools.pairwise(body)
-        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
-    }
-    lines, defaults = [f"\n## {title}\n", "| flag | default | meaning |", "|---|---|---|"], to_plain(cls())
-    for name, kind in public_fields(cls).items():
-        if not dataclasses.is_dataclass(kind):
-            default = "" if defaults[name] in ([], {}) else f"`{defaults[name]}`"
-            meaning = meanings[name].replace("*", r"\*").replace("<", r"\<")
-            lines.append(f"| `{flag_name(prefix + name)}` | {default} | {meaning} |")
-        elif prefix:
-            lines += table("", kind, f"{prefix}{name}.")[3:]
+def table(title, flags):
+    lines = [f"\n## {title}\n", "| flag | default | meaning |", "|---|---|---|"]
+    for flag in flags:
+        default = "" if to_plain(flag.default) in ([], {}) else f"`{to_plain(flag.default)}`"
+        meaning = flag.meaning.replace("*", r"\*").replace("<", r"\<")
+        lines.append(f"| `{flag_name(flag.path)}` | {default} | {meaning} |")
     return lines
 
 
 def page():
-    lines = [HEAD, *table("The run", Config, "")]
+    lines = [HEAD, *table("The run", [flag for flag in flags_of(Config()) if "." not in flag.path])]
     for name, kind in public_fields(Config).items():
         if dataclasses.is_dataclass(kind):
-            lines += table(kind.__doc__.rstrip("."), kind, f"{name}.")
+            lines += table(kind.__doc__.rstrip("."), flags_of(kind(), f"{name}."))
     for recipe in RECIPES:
-        lines += table(f"The `{recipe}` recipe", find_task(recipe), "task.")
+        lines += table(f"The `{recipe}` recipe", flags_of(find_task(recipe)(), "task."))
     return "\n".join(lines) + "\n"
 
 

@@ -7,18 +7,20 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import tyro
 
-from accel_train.base.errors import UserError, no_match
-from accel_train.commands.dict_flags import pairs_registry
-from accel_train.config.conversion import field_values, flag_name, from_plain, public_fields
+from accel_train.base.errors import UserError
+from accel_train.commands.flag_values import value_rules
+from accel_train.commands.help import help_page
+from accel_train.commands.unknown_flags import explain_unknown, positive_form
+from accel_train.config.conversion import field_values, flag_name, flag_types, public_fields
 from accel_train.config.layers import apply_layers, config_class, nest, overlay, read_config_file, without_hidden
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
 from accel_train.config.traits import OF_LAUNCH, ONE_OFF, with_trait
+from accel_train.reporting.overview import versions
 from accel_train.storage import layout, weight_sources
 from accel_train.storage.run_folder import read_record
 from accel_train.task import Task
@@ -33,6 +35,8 @@ def parse_command(
 ) -> tuple[Task, Config]:
     """Later layers win: the task's defaults, (for --eval-only) the stored run's, --config files, flags."""
     arguments = list(arguments)
+    if "--version" in arguments:
+        _say_and_leave(", ".join(f"{package} {version}" for package, version in versions().items()))
     reference = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
     given = _group_flags(arguments, Config())
     paths = [Path(path).expanduser() for path in given.pop("--config", [])]
@@ -91,21 +95,13 @@ def _group_flags(arguments: list[str], base: Config) -> dict[str, list[str]]:
         else:
             raise UserError(f"Cannot read {argument!r}: name one task first, and then only flags. See --help.")
     grouped: dict[str, list[str]] = {}
-    adding_up = {flag for flag, kind in _flag_types(base).items() if typing.get_origin(kind) in (dict, tuple)}
+    adding_up = {flag for flag, kind in flag_types(base).items() if typing.get_origin(kind) in (dict, tuple)}
     for flag, values in mentions:
         if flag == "--config" and not values:
             raise UserError("--config needs the path of a YAML file.")
         earlier = grouped.pop(flag, [])
         grouped[flag] = earlier + values if flag in adding_up or flag == "--config" else values
     return grouped
-
-
-def _flag_types(cls: Any, prefix: str = "--") -> dict[str, Any]:
-    types: dict[str, Any] = {}
-    for name, kind in public_fields(cls).items():
-        flag = prefix + name.replace("_", "-")
-        types |= _flag_types(kind, f"{flag}.") if dataclasses.is_dataclass(kind) else {flag: kind}
-    return types
 
 
 def _task_class(reference: Any) -> type[Task]:
@@ -127,29 +123,29 @@ def _parse_flags(
     layers: list[dict[str, Any]],
     given: dict[str, list[str]],
 ) -> tuple[Task, dict[str, Any]]:
-    types = _flag_types(base) | _flag_types(cls, "--task.")
-    draft = _draft(cls, task_values)
-    defaults = base
-    if wants_help := bool(given.keys() & {"-h", "--help"}):
+    types, draft = flag_types(base) | flag_types(cls, "--task."), _draft(cls, task_values)
+    if (topics := given.get("--help", given.get("-h"))) is not None:
         is_whole = not any(value is tyro.MISSING for value in vars(draft).values())
-        defaults = reduce(overlay, [draft.default_settings() if is_whole else {}, *layers], defaults)
-    else:
-        _refuse_unknown(given, types)
+        defaults = reduce(overlay, [draft.default_settings() if is_whole else {}, *layers], base)
+        _say_and_leave(help_page(draft, defaults, topics))
     command = dataclasses.make_dataclass(
         "Command", [("task", cls), ("config", Annotated[type(base), tyro.conf.arg(name="")])], frozen=True
     )
-    parsed: Any = tyro.cli(
+    parsed: Any
+    parsed, unknown = tyro.cli(
         command,
-        args=["--help"] if wants_help else [word for flag, values in given.items() for word in _words(flag, values)],
-        default=command(draft, defaults),
-        prog=f"{Path(sys.argv[0]).name} [RECIPE | file.py:Class]",
-        description=_description(cls),
-        console_outputs=os.environ.get("LOCAL_RANK", "0") == "0",
-        registry=pairs_registry(),
+        args=[word for flag, values in given.items() for word in _words(flag, values)],
+        default=command(draft, base),
+        prog=Path(sys.argv[0]).name,
+        return_unknown_args=True,
+        console_outputs=_is_first_process(),
+        registry=value_rules(),
     )
+    if unknown:
+        raise explain_unknown(unknown[0], given, types)
     flags: dict[str, Any] = {}
     for flag in given:
-        path = (flag if flag in types else _positive(flag))[2:].replace("-", "_")
+        path = (flag if flag in types else positive_form(flag))[2:].replace("-", "_")
         if not path.startswith("task."):
             flags[path] = reduce(getattr, path.split("."), parsed.config)
     # Pairs come back untyped, like the values of a config file.
@@ -163,37 +159,6 @@ def _words(flag: str, values: list[str]) -> list[str]:
     return [f"{flag}={values[0]}"] if len(values) == 1 and values[0].startswith("-") else [flag, *values]
 
 
-def _positive(flag: str) -> str:
-    """`--eval.no-at-start` as `--eval.at-start`."""
-    group, dot, name = flag[2:].rpartition(".")
-    return f"--{group}{dot}{name.removeprefix('no-')}"
-
-
-def _refuse_unknown(given: Mapping[str, list[str]], types: Mapping[str, Any]) -> None:
-    for flag, values in given.items():
-        is_switch = types.get(flag, types.get(_positive(flag))) is bool
-        # The fields of an optional dataclass have flags too, which only tyro knows.
-        is_nested = any(flag.startswith(f"{known}.") for known in types if known.startswith("--task."))
-        if flag not in types and not is_switch and not is_nested:
-            same_ending = [known for known in types if known.endswith(f".{flag[2:]}")]
-            raise UserError(f"{no_match('The flag', flag, same_ending or types, list_known=False)} See --help.")
-        if _is_one_word(types.get(flag)):  # tyro would answer with a page
-            if len(values) != 1:
-                raise UserError(f"{flag} takes one value, but got {' '.join(values) or 'none'}.")
-            from_plain(types[flag], values[0], flag[2:])
-        if is_switch and values:
-            group, dot, name = _positive(flag)[2:].rpartition(".")
-            raise UserError(f"{flag} takes no value. Write --{group}{dot}{name} or --{group}{dot}no-{name}.")
-
-
-def _is_one_word(kind: Any) -> bool:
-    if typing.get_origin(kind) is typing.Literal:
-        return all(isinstance(choice, str) for choice in typing.get_args(kind))
-    if typing.get_origin(kind) in (typing.Union, UnionType):
-        return all(map(_is_one_word, typing.get_args(kind)))
-    return kind in (int, float, str, Path, NoneType)
-
-
 def _draft(cls: type[Task], values: Mapping[str, Any]) -> Any:
     """The task with its defaults, made without its constructor since required fields may still be missing."""
     draft = object.__new__(cls)
@@ -205,10 +170,11 @@ def _draft(cls: type[Task], values: Mapping[str, Any]) -> Any:
     return draft
 
 
-def _description(cls: type[Task]) -> str:
-    recipes = "\n".join(f"  {name:10} {about}" for name, (_, about) in RECIPES.items())
-    return (
-        f"Recipes:\n{recipes}\n  Or a task of your own, as path/to/file.py:Class.\n\n"
-        f"The flags and defaults below are those of {task_name(cls)}. --config FILE reads the same settings from "
-        "YAML, and flags win over it."
-    )
+def _is_first_process() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"
+
+
+def _say_and_leave(text: str) -> NoReturn:
+    if _is_first_process():
+        print(text, flush=True)
+    sys.exit(0)

@@ -27,6 +27,15 @@ def public_fields(cls: Any) -> dict[str, Any]:
     return {f.name: hints[f.name] for f in dataclasses.fields(cls) if f.init and not f.name.startswith("_")}
 
 
+def flag_types(cls: Any, prefix: str = "--") -> dict[str, Any]:
+    """The type of each flag of a dataclass and of its groups."""
+    found: dict[str, Any] = {}
+    for name, kind in public_fields(cls).items():
+        flag = prefix + name.replace("_", "-")
+        found |= flag_types(kind, f"{flag}.") if dataclasses.is_dataclass(kind) else {flag: kind}
+    return found
+
+
 def to_plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {name: to_plain(getattr(value, name)) for name in public_fields(value)}
@@ -130,8 +139,10 @@ def _from_scalar(kind: type, value: Any, path: str) -> Any:
     try:
         if kind is float and (is_number or isinstance(value, str)):
             return float(value)
-        if kind is int and (isinstance(value, str) or (is_number and value == int(value))):
-            return int(value)
+        if kind is int and (isinstance(value, str) or is_number):
+            number = float(value) if isinstance(value, str) and "e" in value.lower() else value  # like 1e3
+            if isinstance(number, str) or number == int(number):
+                return int(number)
     except (ValueError, OverflowError):
         pass
     if kind is str and isinstance(value, str | PurePath | int | float) and not isinstance(value, bool):

@@ -8,6 +8,7 @@ from tyro.conf import Suppress
 
 from accel_train.config.mailbox import Mailbox
 from accel_train.config.traits import (
+    COMMON,
     COMPARED_APART,
     FREE,
     INTERVAL,
@@ -50,7 +51,7 @@ class OptimConfig:
 
     name: str = "adamw"
     """adamw, adam, sgd, rmsprop, muon (with AdamW for all but hidden matrices), or any class of torch.optim."""
-    lr: Annotated[float | None, NOT_NEGATIVE] = None
+    lr: Annotated[float | None, NOT_NEGATIVE, COMMON] = None
     """Peak learning rate. None: the optimizer's own default."""
     weight_decay: Annotated[float, NOT_NEGATIVE] = 0.0
     """Weight decay."""
@@ -58,13 +59,13 @@ class OptimConfig:
     """Other arguments of the optimizer, like: momentum 0.9 betas [0.9,0.95]."""
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Options by glob over parameter names, like: 'encoder.*' lr_scale=0.1,weight_decay=0. The last match wins."""
-    clip: Annotated[float | None, POSITIVE] = None
+    clip: Annotated[float | None, POSITIVE, COMMON] = None
     """Largest norm of the whole gradient."""
     clip_modules: dict[str, float] = field(default_factory=dict)
     """Largest gradient norm by glob, like: encoder 1.0 'heads.*' 0.5. Each norm is logged."""
-    schedule: ScheduleName = "constant"
+    schedule: Annotated[ScheduleName, COMMON] = "constant"
     """Shape of the learning rate after the warm-up; wsd is warm-up, stable, decay; plateau follows --eval.best."""
-    warmup: Duration = 0
+    warmup: Annotated[Duration, COMMON] = 0
     """How long the learning rate rises: steps, a share of the run if below 1, or epochs like 2epochs."""
     final: float | None = None
     """Factor at the end of linear, cosine, exponential and wsd; plateau's floor. None: 0, or 0.1 for exponential."""
@@ -108,7 +109,7 @@ class DataConfig:
 class EvalConfig:
     """Validation, testing, the best model and early stopping."""
 
-    every: Annotated[int | None, POSITIVE, INTERVAL, PICKS_BEST] = 500
+    every: Annotated[int | None, POSITIVE, INTERVAL, PICKS_BEST, COMMON] = 500
     """Steps between evaluations. None: only at the end."""
     every_epochs: Annotated[float | None, POSITIVE, INTERVAL, PICKS_BEST] = None
     """Epochs between evaluations, in place of --eval.every."""
@@ -120,7 +121,7 @@ class EvalConfig:
     """Validate on a fixed choice of this many samples of each set. Tests use every sample."""
     test_every: Annotated[int | None, POSITIVE, FREE] = None
     """Steps between runs of the test sets. None: only at the end."""
-    best: str | None = None
+    best: Annotated[str | None, COMMON] = None
     """Keep the weights with the best value of this metric, like val/loss, and test with them."""
     direction: Literal["auto", "min", "max"] = "auto"
     """Which way is better. auto: min for a loss term, else by the name, like max for psnr, mIoU or accuracy."""
@@ -140,7 +141,7 @@ class EvalConfig:
 class CheckpointConfig:
     """When checkpoints are written and which are kept."""
 
-    every: Annotated[int | None, POSITIVE, INTERVAL] = 500
+    every: Annotated[int | None, POSITIVE, INTERVAL, COMMON] = 500
     """Steps between checkpoints. None: only for a new best, on a stop and at the end."""
     every_epochs: Annotated[float | None, POSITIVE, INTERVAL] = None
     """Epochs between checkpoints, in place of --checkpoint.every."""
@@ -270,23 +271,23 @@ class Phase:
 class Config:
     """The settings of a run. A copy of the loop may subclass it, for flags of its own."""
 
-    out: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH, PER_MACHINE] = None
-    """The run folder; if it holds a run, that run goes on. May contain {time}. None: runs/<task>."""
-    steps: Annotated[int | None, POSITIVE, LENGTH] = None
+    out: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH, PER_MACHINE, COMMON] = None
+    """The run folder; if it holds a run, that run resumes. May contain {time}. None: runs/<task>."""
+    steps: Annotated[int | None, POSITIVE, LENGTH, COMMON] = None
     """Length in optimizer steps. With no length at all: 1000."""
-    epochs: Annotated[float | None, POSITIVE, LENGTH] = None
+    epochs: Annotated[float | None, POSITIVE, LENGTH, COMMON] = None
     """Length in epochs, rounded up to whole steps."""
     minutes: Annotated[float | None, POSITIVE, LENGTH] = None
     """Length in minutes of training, without evaluation, summed over restarts. Not bit-repeatable."""
-    batch_size: Annotated[int, POSITIVE] = 32
+    batch_size: Annotated[int, POSITIVE, COMMON] = 32
     """Samples per optimizer step, over all processes."""
-    micro_batch_size: Annotated[int | Literal["auto"] | None, POSITIVE, COMPARED_APART] = None
+    micro_batch_size: Annotated[int | Literal["auto"] | None, POSITIVE, COMPARED_APART, COMMON] = None
     """Samples per forward pass. auto: the most that fit. None: the batch over the processes, or the run's own."""
-    seed: Annotated[int, NOT_NEGATIVE] = 0
+    seed: Annotated[int, NOT_NEGATIVE, COMMON] = 0
     """Seed of the weights, the order of samples and every random draw."""
-    workers: Annotated[int, NOT_NEGATIVE, FREE, OF_LAUNCH, PER_MACHINE] = 0
+    workers: Annotated[int, NOT_NEGATIVE, FREE, OF_LAUNCH, PER_MACHINE, COMMON] = 0
     """Loader processes per training process."""
-    precision: Literal["no", "bf16", "fp16"] | None = None
+    precision: Annotated[Literal["no", "bf16", "fp16"] | None, COMMON] = None
     """Mixed precision. None: the launch config's."""
     compile: bool = False
     """Compile the task's losses with torch.compile."""
@@ -300,21 +301,21 @@ class Config:
     """Schedules for loss weights, like: smooth exponential,final=0.01 gan constant,delay=0.5."""
     freeze: tuple[str, ...] = ()
     """Globs of modules or parameters that stay as they are, batch-norm statistics included."""
-    ema_decay: float | None = None
+    ema_decay: Annotated[float | None, COMMON] = None
     """Keep an exponential moving average (EMA) of the weights, and use it for evaluation and export."""
-    init_from: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH, PER_MACHINE] = None
+    init_from: Annotated[Path | None, FREE, WHOLE_RUN, OF_LAUNCH, PER_MACHINE, COMMON] = None
     """Start from these weights: a run, a Hugging Face folder, a safetensors file, or a .pt or .pth state dict."""
     init_strict: Annotated[bool, FREE, OF_LAUNCH] = True
     """Refuse weights that do not fit exactly. Off: load what fits and list the rest."""
     resume: Annotated[Path | None, ONE_OFF, WHOLE_RUN] = None
-    """Go on from this checkpoint folder, of this run or of another."""
+    """Resume from this checkpoint folder, of this run or of another."""
     accept_changes: Annotated[bool, ONE_OFF] = False
-    """Go on with a run although its settings or data have changed."""
-    fresh: Annotated[bool, ONE_OFF, WHOLE_RUN] = False
+    """Resume a run although its settings or data have changed."""
+    fresh: Annotated[bool, ONE_OFF, WHOLE_RUN, COMMON] = False
     """Set the run in --out aside and start over."""
-    eval_only: Annotated[bool, ONE_OFF, WHOLE_RUN] = False
+    eval_only: Annotated[bool, ONE_OFF, WHOLE_RUN, COMMON] = False
     """Evaluate the run in --out, or the weights of --init-from, and train nothing."""
-    dry_run: Annotated[bool, ONE_OFF, WHOLE_RUN] = False
+    dry_run: Annotated[bool, ONE_OFF, WHOLE_RUN, COMMON] = False
     """Take a step, evaluate, visualise, save and reload, and keep nothing."""
     profile: Annotated[bool, FREE] = False
     """Write a torch.profiler trace of a few steps to logs/."""

@@ -18,6 +18,7 @@ class Trait(enum.Enum):
     WHOLE_RUN = "no phase may set it"
     OF_LAUNCH = "belongs to a machine or a folder, so --eval-only does not take it from a stored run"
     PER_MACHINE = "may differ between the processes of one launch"
+    COMMON = "shown by a plain --help"
 
 
 (
@@ -32,6 +33,7 @@ class Trait(enum.Enum):
     WHOLE_RUN,
     OF_LAUNCH,
     PER_MACHINE,
+    COMMON,
 ) = Trait
 
 _ANNOTATIONS: dict[type, dict[str, Any]] = {}

@@ -56,11 +56,16 @@ def model_summary(model: nn.Module, optimizers: CombinedOptimizer) -> str:
     return "\n".join([header, *rows, f"{'total':{width}}  {sizes.total():>13,}"]) + "\n"
 
 
+def versions() -> dict[str, str]:
+    installed = {
+        package: next((found.version for found in importlib.metadata.distributions(name=package)), "unknown")
+        for package in ("accel-train", "accelerate", "safetensors")
+    }
+    return installed | {"torch": str(torch.__version__), "python": platform.python_version()}
+
+
 def describe_launch(run: Run) -> dict[str, Any]:
     """Never the environment, which holds credentials."""
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in ("accel-train", "accelerate", "safetensors"):
-        versions[package] = next((d.version for d in importlib.metadata.distributions(name=package)), "unknown")
     device = run.accelerator.device
     return {
         "time": time.strftime("%F %T"),
@@ -75,7 +80,7 @@ def describe_launch(run: Run) -> dict[str, Any]:
         "working_folder": str(Path.cwd()),
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "versions": versions,
+        "versions": versions(),
         "git": _git((task_file(type(run.task)) or Path(sys.argv[0])).resolve().parent),
     }
 

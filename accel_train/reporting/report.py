@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -96,6 +97,10 @@ def _media(caption: str, path: Path) -> str:
     return f"<figure><figcaption>{escape(caption)}, step {int(path.stem[5:])}</figcaption>{body}</figure>"
 
 
+def _varies(curve: Sequence[tuple[float, float]]) -> bool:
+    return not all(math.isclose(value, curve[0][1], rel_tol=1e-9) for _, value in curve)
+
+
 def _facts(run: RunSummary) -> dict[str, Any]:
     launches = run.record.get("launches", [])
     notices = {f"notice {n}": f"step {x['step']}: {x['text']}" for n, x in enumerate(run.record.get("notices", []), 1)}
@@ -119,9 +124,8 @@ def write_report(folders: Sequence[Path], target: Path) -> list[SeedGroup]:
     scores = [
         key for key in _keys(results) if not key.startswith(("train/", "perf/", "gradients/")) or key == "train/loss"
     ]
-    charts = {
-        key: line_chart(key, [run.curves.get(key, []) for run in runs]) for key in _keys([r.curves for r in runs])
-    }
+    curves = {key: [run.curves.get(key, []) for run in runs] for key in _keys([run.curves for run in runs])}
+    charts = {key: line_chart(key, own) for key, own in curves.items() if any(map(_varies, own))}
     order = sorted(
         charts, key=lambda key: (key != "train/loss", not key.startswith("val/"), not key.startswith("test/"))
     )
@@ -138,11 +142,11 @@ def write_report(folders: Sequence[Path], target: Path) -> list[SeedGroup]:
     sections = [
         f"<h1>{title}</h1><h2>Results</h2>{_table(runs, results, scores)}",
         *map(_over_seeds, groups),
+        f'<h2>Latest pictures</h2><div class="media">{"".join(pictures)}</div>' if pictures else "",
         f"<h2>Settings that differ</h2>{_table(runs, settings, differing)}" if differing else "",
         f'<h2>Curves</h2><div class="charts">{"".join(charts[key] for key in order if key not in timings)}</div>',
         "<details><summary>Speed and memory</summary>"
         f'<div class="charts">{"".join(charts[key] for key in timings)}</div></details>',
-        f'<h2>Latest pictures</h2><div class="media">{"".join(pictures)}</div>' if pictures else "",
         f"<h2>Last launch</h2>{_table(runs, facts, _keys(facts))}",
         f"<details><summary>Every setting</summary>{_table(runs, settings, _keys(settings))}</details>",
     ]

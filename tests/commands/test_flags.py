@@ -1,6 +1,7 @@
 """Flags, config files, and what a mistake in them looks like."""
 
 import enum
+import importlib.metadata
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +12,11 @@ import torch
 from launching import TASKS, Job, assert_same_run, checkpoints, fit, forked_launcher, train
 from tasks import Regression
 
-from accel_train import Data, Task, UserError, command, run
+from accel_train import Config, Data, Task, UserError, command, run
 from accel_train.commands.flags import parse_command
+from accel_train.commands.unknown_flags import OF_OTHER_TRAINERS
+from accel_train.config.conversion import flag_types
+from accel_train.config.task_lookup import RECIPES, find_task
 
 
 def parse(flags, task=Regression):
@@ -26,6 +30,10 @@ def parse(flags, task=Regression):
         ("--lr 1", r"Did you mean --optim.lr\?"),
         ("--width 1", r"Did you mean --task.width\?"),
         ("--compile true", "takes no value"),
+        ("--steps 1 2", "--steps got a value too many"),
+        ("--learning_rate 1e-3", r"Use --optim.lr\."),
+        ("--gradient-accumulation-steps=4", "Use --micro-batch-size"),
+        ("--trainer.max_epochs 4", r"Use --epochs\."),
         ("--steps 0", "--steps must be above 0"),
         ("--optim.lr -1", "--optim.lr must be 0 or more"),
         ("--optim.lr nan", "--optim.lr must be 0 or more"),
@@ -196,12 +204,48 @@ def test_mistake_in_a_config_file_names_the_file(tmp_path, text, message):
         parse(f"--config {tmp_path}/c.yaml")
 
 
-def test_help_shows_recipes_first_and_then_each_flag_with_meaning_and_default(capsys):
-    with pytest.raises(SystemExit) as leaving, command(arguments=["radiance", "--help"]):
+def printed(capsys, arguments, task="radiance"):
+    with pytest.raises(SystemExit) as leaving, command(task, arguments.split()):
         pass
-    text = re.sub(r"[\s│]+", " ", re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out))
-    assert leaving.value.code == 0 and text.index("Recipes: radiance") < text.index("--task.data") < text.index(
-        "--optim.lr"
-    )
-    assert re.search(r"--batch-size INT Samples per optimizer step[^(]*\(default: 2048\)", text)
-    assert "_phase" not in text
+    assert leaving.value.code == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_help_fits_eighty_lines_and_has_the_tasks_flags_and_twenty_more(capsys, monkeypatch, recipe):
+    monkeypatch.setenv("COLUMNS", "120")
+    text = printed(capsys, f"{recipe} --help")
+    flags = re.findall(r"^  (--[\w.-]+)", text, re.M)
+    assert len(text.splitlines()) <= 80 and "None}" not in text and "[]" not in text
+    assert len(flags) == 20 + len(flag_types(find_task(recipe)))
+
+
+def test_help_gives_meanings_and_the_tasks_defaults_and_the_other_flags_by_group(capsys):
+    text = " ".join(printed(capsys, "--help").split())
+    assert "--batch-size N Samples per optimizer step, over all processes. [2048]" in text
+    assert "--task.data PATH Where the data is. [required]" in " ".join(printed(capsys, "--help", Typed).split())
+    assert "--cuda.tf32" in (text := printed(capsys, "--help cuda")) and "--steps" not in text
+    listed = re.findall(r"^  (--[\w.-]+)", printed(capsys, "--help all"), re.M)
+    assert {flag.replace("no-", "") for flag in listed} >= flag_types(Config).keys()
+
+
+def test_version_is_the_installed_one(capsys):
+    assert printed(capsys, "--version").startswith(f"accel-train {importlib.metadata.version('accel-train')}, ")
+
+
+def test_whole_numbers_may_have_an_exponent():
+    task, config = parse("--steps 1e3 --task.width 1.6e1 --optim.warmup 2.5e-2 --micro-batch-size auto")
+    assert repr((config.steps, task.width, config.optim.warmup, config.micro_batch_size)) == "(1000, 16, 0.025, 'auto')"
+
+
+@pytest.mark.parametrize("value", ["1.5", "1e-1", "few", "1e999"])
+def test_value_that_is_no_whole_number_is_named(capsys, value):
+    with pytest.raises(SystemExit):
+        parse(f"--steps {value}")
+    assert f"--steps: it takes a whole number or None, not '{value}'" in capsys.readouterr().err
+
+
+def test_answers_to_other_trainers_name_flags_that_exist():
+    named = {flag for answer in OF_OTHER_TRAINERS.values() for flag in re.findall(r"--[\w.-]*\w", answer)}
+    assert named - flag_types(Config).keys() == {"--num_processes"}
+    assert not OF_OTHER_TRAINERS.keys() & flag_types(Config).keys()

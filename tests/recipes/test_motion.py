@@ -199,7 +199,9 @@ def test_measures_equal_closed_forms(walk):
         [60 / 4, 60 / 16, 2 * 28 / 16], rel=1e-4
     )
     assert [found[f"translation_cm_{n}m"] for n in (1, 7)] == pytest.approx([10, 70], abs=0.4)
-    height = skeleton.positions(resting[0])[:, 1].mean().item() + 0.89
+    joints = skeleton.positions(resting[0])[:, 1]
+    assert sum(share for _, share in measures.segments(skeleton)) == pytest.approx(1)
+    height = sum(share * joints[amid].mean().item() for amid, share in measures.segments(skeleton)) + 0.89
     speeding = means(measures.plausibility(Clip(resting[:30], seconds[:30] ** 2 * torch.tensor([0, 0, 1.0])), skeleton))
     assert speeding["balance_cm"] == pytest.approx(100 * height * 2 / 9.81, rel=1e-3) and speeding["jitter"] < 0.01
     assert means(measures.plausibility(Clip(resting[:30], seconds[:30] ** 3 * torch.tensor([1.0, 0, 0])), skeleton))[

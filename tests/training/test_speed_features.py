@@ -58,7 +58,9 @@ def test_compiled_losses_follow_a_number_that_changes(out, other):
 def test_gradients_are_reduced_once_per_step_whatever_the_accumulation(out, other):
     reductions = []
     for folder, micro in ((out, 8), (other, 2)):
-        Job("Regression", folder, f"{FLAGS} --micro-batch-size {micro} --profile", processes=2).succeed()
+        Job(
+            "Regression", folder, f"{FLAGS} --micro-batch-size {micro} --profile --checkpoint.every None", processes=2
+        ).succeed()
         events = json.loads((folder / "logs" / "trace-0.json").read_text())["traceEvents"]
         reductions.append(sum(event.get("name") == "c10d::allreduce_" for event in events))
     # In each of the five traced steps: the gradients and DDP's map of used parameters; between them, the vote.

@@ -15,7 +15,8 @@ MOST_SPLIT = 0.3
 """The share of the splats that one round may split."""
 APART = 0.8
 """How far each half moves along the longest axis, in deviations. It narrows so that the two keep the whole's spread."""
-FADING = 0.0
+HALVES_OPACITY = 0.8
+"""Of the whole's, since they overlap."""
 
 
 def densify(model: Splats, count: int) -> None:
@@ -35,7 +36,6 @@ def densify(model: Splats, count: int) -> None:
     order = _along_curve(torch.cat([model.means[is_kept], halves.means]))
     for name, added in zip(Gaussians._fields, halves, strict=True):
         setattr(model, name, with_rows(with_rows(getattr(model, name), is_kept, added), order))
-    model.opacity_logits -= FADING
     model.pull.reset(len(model))
     model.sightings.reset(len(model))
     model.views.reset()
@@ -46,7 +46,7 @@ def _halves(whole: Gaussians) -> Gaussians:
     shift = APART * (from_quaternion(whole.rotations) * (whole.log_scales.exp() * is_longest)[:, None]).sum(2)
     half = whole._replace(
         log_scales=whole.log_scales + is_longest * math.log(1 - APART**2) / 2,
-        opacity_logits=(0.8 * whole.opacity_logits.sigmoid()).logit(),
+        opacity_logits=(HALVES_OPACITY * whole.opacity_logits.sigmoid()).logit(),
     )
     first, second = half._replace(means=whole.means - shift), half._replace(means=whole.means + shift)
     return Gaussians(*map(torch.cat, zip(first, second, strict=True)))

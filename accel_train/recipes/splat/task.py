@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from accel_train import Data, Media, Progress, UserError, Video
+from accel_train.recipes.constants import beside
 from accel_train.recipes.scenes.orbit import Orbit
 from accel_train.recipes.scenes.quality import psnr
 from accel_train.recipes.scenes.task import SceneTask
@@ -18,8 +19,10 @@ from accel_train.recipes.splat.model import Splats
 from accel_train.recipes.splat.ply import write_splats
 from accel_train.recipes.splat.start import first_points, round_splats
 
-FULL_AT, SETTLES_AT = 0.5, 0.75
+FULL_AT, SETTLES_AT = 0.4, 0.7
 """The shares of the run at which the budget is reached, and at which densification ends."""
+RANDOM_UNTIL = 0.4
+"""The share of the run that trains on random backgrounds. The rest fits the one that is shown."""
 FIRST_SHARE = 1 / 8
 """Of the budget."""
 
@@ -45,24 +48,15 @@ class Splat(SceneTask):
             raise UserError("Give --task.degree from 0 to 3, --task.budget 100 or more, and densify-every 1 or more.")
 
     def default_settings(self) -> dict[str, Any]:
-        rates = {
-            "means": 0.03,
-            "log_scales": 1,
-            "rotations": 0.2,
-            "opacity_logits": 5,
-            "colors": 0.5,
-            "harmonics": 0.04,
-        }
-        groups = {
-            name: {"lr_scale": scale}
-            for name, scale in (rates | {"exposures": 0.2} if self.exposure else rates).items()
-        }
+        rates = {"means": 0.02, "log_scales": 1.5, "rotations": 0.6, "opacity_logits": 5, "colors": 0.4}
+        rates |= {"harmonics": 0.15, "exposures": 0.1} if self.exposure else {"harmonics": 0.15}
+        groups = {name: {"lr_scale": scale} for name, scale in rates.items()}
         return {
             "steps": 5000 if self.data else 1000,
             "batch_size": 2,
-            "optim": {"name": "adam", "lr": 0.01, "groups": groups, "options": {"betas": [0.9, 0.99], "eps": 1e-15}}
+            "optim": {"name": "adam", "lr": 0.02, "groups": groups, "options": {"betas": [0.9, 0.99], "eps": 1e-15}}
             | {"schedule": "wsd", "decay_share": 0.4, "final": 0.05}
-            | {"schedules": {"lr/means": {"name": "exponential", "final": 0.01}}},
+            | {"schedules": {"lr/means": {"name": "cosine", "final": 0.01}}},
             "loss_weights": {"l1": 0.8, "dssim": 0.2, "psnr": 0, "splats": 0},
             "eval": {"every": 1000 if self.data else 500, "batch_size": 1, "samples": 8},
             "checkpoint": {"every": 1000, "keep": 2},
@@ -102,7 +96,8 @@ class Splat(SceneTask):
         for photo in batch:
             image = model.exposed(model(photo.view.camera, degree), photo.number)
             # A random background leaves splats no way to match a transparent pixel, or a solid one, but to be so too.
-            each.append(kernels.compare(image, photo.view, torch.rand(3, device=image.device)))
+            background = torch.rand(3) if progress.fraction < RANDOM_UNTIL else self.background
+            each.append(kernels.compare(image, photo.view, beside(image, background).float()))
         l1, ssim, mse = torch.stack(each).unbind(1)
         return {"l1": l1.mean(), "dssim": 1 - ssim.mean(), "psnr": psnr(mse.detach()).mean(), "splats": len(model)}
 

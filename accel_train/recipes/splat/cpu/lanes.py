@@ -165,3 +165,21 @@ def store(_: Any, array: Any, offset: Any, vector: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, types.intp, vector), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Have the cache fetch what `load` will soon be asked for."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, number = (
+            builder.bitcast(_address(context, builder, signature, values), cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [address.type, number, number, number])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), [address, *map(number, (0, 3, 1))]
+        )
+        return context.get_dummy_value()
+
+    return types.void(array, types.intp), generate

@@ -35,6 +35,7 @@ from accel_train.recipes.splat.cpu.lanes import (
     is_any_above,
     lane_numbers,
     load,
+    prefetch,
     spread,
     store,
     sums,
@@ -123,15 +124,18 @@ def _by_depth(keys: Array) -> Array:
 def _list_by_band(order: Array, bands: Array, height: int) -> tuple[Array, Array]:
     """Each band's splats from front to back, one list after the other, and where each list starts."""
     starts = np.zeros((height + LANES - 1) // LANES + 1, np.int64)
-    for splat in order:
-        starts[bands[splat, 0]] += 1
-        starts[bands[splat, 1]] -= 1
+    bands = (
+        bands.view(np.int64)[:, 0][order].view(np.int32).reshape(-1, 2)
+    )  # in one sweep, whose reads do not wait for each other
+    for place in range(len(order)):
+        starts[bands[place, 0]] += 1
+        starts[bands[place, 1]] -= 1
     lengths = starts.cumsum()
     starts = lengths.cumsum() - lengths
     splats, following = np.empty(starts[-1], np.uint32), starts.copy()
-    for splat in order:
-        for band in range(bands[splat, 0], bands[splat, 1]):
-            splats[following[band]] = splat
+    for place in range(len(order)):
+        for band in range(bands[place, 0], bands[place, 1]):
+            splats[following[band]] = order[place]
             following[band] += 1
     return starts, splats
 
@@ -146,6 +150,13 @@ def _columns(rows: Array, splat: int, top: int, width: int) -> tuple[int, int]:
     low = -xy * left - math.sqrt(max(xx * radius2 - determinant * left * left, 0.0))
     high = -xy * right + math.sqrt(max(xx * radius2 - determinant * right * right, 0.0))
     return _pixels_between(rows[splat, X] + low / xx, rows[splat, X] + high / xx, width)
+
+
+@inlined
+def _look_ahead(rows: Array, splats: Array, entry: int) -> None:
+    at = splats[min(entry + 8, len(splats) - 1)] * WIDTH
+    prefetch(rows, at)
+    prefetch(rows, at + WIDTH - 1)
 
 
 @inlined
@@ -175,9 +186,11 @@ def _blend(
         for column in range(width):
             for channel in range(4):
                 store(pixels, (4 * column + channel) * LANES, if_above(filled, lane_numbers(), channel == 3, 0))
+        for entry in range(starts[band], starts[band + 1]):  # apart from the blending, so that their roots overlap
+            _look_ahead(rows, splats, entry)
+            spans[entry, 0], spans[entry, 1] = _columns(rows, splats[entry], top, width)
         for entry in range(starts[band], starts[band + 1]):
-            splat = splats[entry]
-            first, end = _columns(rows, splat, top, width)
+            splat, first, end = splats[entry], np.int64(spans[entry, 0]), spans[entry, 1]
             while first < end and not is_any_above(load(pixels, (4 * first + 3) * LANES), LEAST_LIGHT):
                 first += 1
             if first >= end:
@@ -235,6 +248,7 @@ def _blend_backward(
         top = band * LANES
         _start_band(pixels, image, gradient, top)
         for entry in range(starts[band], ends[band]):
+            _look_ahead(rows, splats, entry)
             splat, first, end = splats[entry], spans[entry, 0], spans[entry, 1]
             xx, xy, yy = spread(rows[splat, XX]), spread(rows[splat, XY]), spread(rows[splat, YY])
             red, green, blue = spread(rows[splat, RED]), spread(rows[splat, GREEN]), spread(rows[splat, BLUE])
@@ -270,6 +284,7 @@ def _blend_backward(
 def _add_in_order(starts: Array, ends: Array, splats: Array, slots: Array, total: Array) -> None:
     for band in range(len(starts) - 1):
         for entry in range(starts[band], ends[band]):
+            _look_ahead(total, splats, entry)
             splat = splats[entry]
             store(total, splat * WIDTH, load(total, splat * WIDTH) + load(slots, entry * SLOT))
             for column in range(LANES, WIDTH):
