@@ -22,7 +22,9 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
     by_set: dict[str, list[str]] = {}
     for name, value in metrics.items():
         if isinstance(value, int | float):
-            by_set.setdefault(name.rpartition("/")[0], []).append(f"{name} {value:.5g}")
+            by_set.setdefault(name.rpartition("/")[0], []).append(
+                f"{name} {value:.0f}" if 1e5 <= abs(value) < 1e9 else f"{name} {value:.5g}"
+            )
     return "  ".join(word for own in by_set.values() for word in own[:MOST_METRICS] + ["…"] * (len(own) > MOST_METRICS))
 
 

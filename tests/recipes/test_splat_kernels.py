@@ -7,13 +7,18 @@ from accel_train.recipes.splat import kernels, losses, projection
 from accel_train.runtime.threads import using_threads
 
 
-def render(splats, camera, used, project=kernels.project):
+def on_cpu(splats, camera, used):
+    """Beside a second view, whose gradient is 0."""
+    return kernels.project(splats, [camera, camera], used)[0]
+
+
+def render(splats, camera, used, project=on_cpu):
     footprints = project(splats, camera, used)
     return footprints, kernels.rasterise(footprints, camera.width, camera.height)
 
 
 @pytest.mark.parametrize(("seed", "used"), [(0, 15), (1, 3), (2, 0)])
-@pytest.mark.parametrize("project", [kernels.project, projection.project])
+@pytest.mark.parametrize("project", [on_cpu, projection.project])
 def test_images_and_gradients_are_those_of_the_dense_formula(seed, used, project):
     assert_like_dense(lambda *arguments: render(*arguments, project), *random_scene(seed=seed), used)
 

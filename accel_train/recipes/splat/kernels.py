@@ -1,5 +1,6 @@
 """Projection, rasterisation and the losses, each by the code that suits the device."""
 
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
@@ -16,13 +17,12 @@ def _for_cpu(name: str) -> ModuleType:
     return import_extra(f"accel_train.recipes.splat.cpu.{name}", "splat", "The splat recipe")
 
 
-def project(splats: Gaussians, camera: Camera, used: int) -> Tensor:
-    """The footprints (N, 10), coloured by the first `used` harmonics."""
+def project(splats: Gaussians, cameras: Sequence[Camera], used: int) -> Tensor:
+    """The footprints (V, N, 10), coloured by the first `used` harmonics."""
     if not splats.means.is_cpu:
-        return projection.project(splats, camera, used)
-    lenses = [[camera.fx, camera.cx, camera.width], [camera.fy, camera.cy, camera.height]]
-    numbers = np.array(camera.T_world_camera[:3].T.tolist() + lenses)
-    return _for_cpu("projection").Project.apply(numbers, used, *splats)
+        return torch.stack([projection.project(splats, camera, used) for camera in cameras])
+    numbers = [[*c.T_world_camera[:3].T.tolist(), [c.fx, c.cx, c.width], [c.fy, c.cy, c.height]] for c in cameras]
+    return _for_cpu("projection").Project.apply(np.array(numbers), used, *splats)
 
 
 def rasterise(footprints: Tensor, width: int, height: int) -> Tensor:

@@ -41,19 +41,24 @@ class Splats(nn.Module):
     def gaussians(self) -> Gaussians:
         return Gaussians(*(getattr(self, name) for name in Gaussians._fields))
 
-    def _footprints(self, camera: Camera, degree: int = 3) -> Tensor:
+    def _in_own_unit(self, camera: Camera) -> Camera:
         pose = beside(self.means, camera.T_world_camera).clone()
         pose[:3, 3] = (pose[:3, 3] - beside(pose, self.center)) / self.unit
-        used = min((degree + 1) ** 2 - 1, self.harmonics.shape[1])
-        return kernels.project(self.gaussians, dataclasses.replace(camera, T_world_camera=pose), used)
+        return dataclasses.replace(camera, T_world_camera=pose)
 
-    def forward(self, camera: Camera, degree: int = 3) -> Tensor:
-        """(4, H, W) for a pinhole camera: the colours on black, and the share of light that passes all splats."""
-        footprints = self._footprints(camera, degree)
-        self.pull.add_gradient(footprints, lambda gradient: gradient[:, PULL])
-        self.sightings.add_gradient(footprints, lambda gradient: gradient[:, PULL] > 0)
-        self.views.add(1)
-        return kernels.rasterise(footprints, camera.width, camera.height)
+    def _footprints(self, cameras: Sequence[Camera], degree: int = 3) -> Tensor:
+        used = min((degree + 1) ** 2 - 1, self.harmonics.shape[1])
+        return kernels.project(self.gaussians, list(map(self._in_own_unit, cameras)), used)
+
+    def forward(self, cameras: Sequence[Camera], degree: int = 3) -> list[Tensor]:
+        """(4, H, W) for each pinhole camera: the colours on black, and the share of light that passes all splats."""
+        images = []
+        for camera, footprints in zip(cameras, self._footprints(cameras, degree).unbind(), strict=True):
+            self.pull.add_gradient(footprints, lambda gradient: gradient[:, PULL])
+            self.sightings.add_gradient(footprints, lambda gradient: gradient[:, PULL] > 0)
+            images.append(kernels.rasterise(footprints, camera.width, camera.height))
+        self.views.add(len(cameras))
+        return images
 
     def exposed(self, image: Tensor, photo: int) -> Tensor:
         """With that photo's gain and offset. They average to none, which is what other views are rendered with."""
@@ -66,7 +71,7 @@ class Splats(nn.Module):
     @torch.no_grad()
     def render(self, camera: Camera, background: Sequence[float] = WHITE) -> Rendering:
         """A whole picture (H, W, ...) for a pinhole camera, with the mean depth of what each pixel shows."""
-        footprints = self._footprints(camera)
+        [footprints] = self._footprints([camera])
         colors, light = kernels.rasterise(footprints, camera.width, camera.height).permute(1, 2, 0).split(3, dim=2)
         footprints[:, RED : BLUE + 1] = footprints[:, DEPTH, None].clone()
         opacity = 1 - light[..., 0]

@@ -19,9 +19,9 @@ from accel_train.recipes.splat.model import Splats
 from accel_train.recipes.splat.ply import write_splats
 from accel_train.recipes.splat.start import first_points, round_splats
 
-FULL_AT, SETTLES_AT = 0.4, 0.7
+FULL_AT, SETTLES_AT = 0.4, 0.55
 """The shares of the run at which the budget is reached, and at which densification ends."""
-RANDOM_UNTIL = 0.4
+RANDOM_UNTIL = 0.15
 """The share of the run that trains on random backgrounds. The rest fits the one that is shown."""
 FIRST_SHARE = 1 / 8
 """Of the budget."""
@@ -32,7 +32,7 @@ class Splat(SceneTask):
     """3D Gaussian splats from posed images."""
 
     budget: int | None = None
-    """The most splats, which bounds memory and time per step. None: half as many as a photo has pixels."""
+    """The most splats, which bounds memory and time per step. None: one per pixel of a photo, up to a million."""
     degree: int = 3
     """Of the spherical harmonics, from 0 to 3. 0: a splat has one colour from all sides."""
     exposure: bool = False
@@ -48,17 +48,17 @@ class Splat(SceneTask):
             raise UserError("Give --task.degree from 0 to 3, --task.budget 100 or more, and densify-every 1 or more.")
 
     def default_settings(self) -> dict[str, Any]:
-        rates = {"means": 0.02, "log_scales": 1.5, "rotations": 0.6, "opacity_logits": 5, "colors": 0.4}
+        rates = {"means": 0.01, "log_scales": 1.5, "rotations": 0.6, "opacity_logits": 5, "colors": 0.4}
         rates |= {"harmonics": 0.15, "exposures": 0.1} if self.exposure else {"harmonics": 0.15}
         groups = {name: {"lr_scale": scale} for name, scale in rates.items()}
         return {
-            "steps": 5000 if self.data else 1000,
+            "steps": 3000 if self.data else 800,
             "batch_size": 2,
-            "optim": {"name": "adam", "lr": 0.02, "groups": groups, "options": {"betas": [0.9, 0.99], "eps": 1e-15}}
-            | {"schedule": "wsd", "decay_share": 0.4, "final": 0.05}
+            "optim": {"name": "adam", "lr": 0.017, "groups": groups, "options": {"betas": [0.9, 0.99], "eps": 1e-15}}
+            | {"schedule": "wsd", "decay_share": 0.5, "final": 0.05}
             | {"schedules": {"lr/means": {"name": "cosine", "final": 0.01}}},
             "loss_weights": {"l1": 0.8, "dssim": 0.2, "psnr": 0, "splats": 0},
-            "eval": {"every": 1000 if self.data else 500, "batch_size": 1, "samples": 8},
+            "eval": {"every": 1000 if self.data else 400, "batch_size": 1, "samples": 8},
             "checkpoint": {"every": 1000, "keep": 2},
             "log": {"every": 50},
             "media": {"samples": 1},
@@ -69,7 +69,7 @@ class Splat(SceneTask):
         scene, info = self.read_scene()
         train, val, test = ([undistorted(view) for view in views] for views in (scene.train, scene.val, scene.test))
         pixels = train[0].camera.width * train[0].camera.height
-        info |= {"photos": len(train), "budget": max(1000, pixels // 2)}
+        info |= {"photos": len(train), "budget": min(max(1000, pixels), 1_000_000)}
         info["first_splats"] = int(FIRST_SHARE * (self.budget or info["budget"]))
         self.start = first_points(train, scene.points, info["bounds"], info["first_splats"])
         return Data([Photo(*pair) for pair in enumerate(train)], val or None, test or None, info=info)
@@ -92,12 +92,13 @@ class Splat(SceneTask):
 
     @torch.compiler.disable  # its kernels are compiled already
     def losses(self, model: Splats, batch: list[Photo], progress: Progress) -> dict[str, Any]:
-        each, degree = [], int(10 * progress.fraction)
-        for photo in batch:
-            image = model.exposed(model(photo.view.camera, degree), photo.number)
+        each, images = [], model([photo.view.camera for photo in batch], degree=int(10 * progress.fraction))
+        for photo, image in zip(batch, images, strict=True):
             # A random background leaves splats no way to match a transparent pixel, or a solid one, but to be so too.
             background = torch.rand(3) if progress.fraction < RANDOM_UNTIL else self.background
-            each.append(kernels.compare(image, photo.view, beside(image, background).float()))
+            each.append(
+                kernels.compare(model.exposed(image, photo.number), photo.view, beside(image, background).float())
+            )
         l1, ssim, mse = torch.stack(each).unbind(1)
         return {"l1": l1.mean(), "dssim": 1 - ssim.mean(), "psnr": psnr(mse.detach()).mean(), "splats": len(model)}
 

@@ -35,13 +35,13 @@ _harmonics_at = inlined(harmonics_at)
 
 
 class Project(torch.autograd.Function):
-    """Takes what `splat.projection.project` takes, with the camera as the rows that `_camera` reads."""
+    """Footprints (V, N, 10) for V cameras, each as the rows that `_camera` reads. One call reads the splats once."""
 
     @staticmethod
-    def forward(context: Any, camera: Array, used: int, *splats: Tensor) -> Tensor:
-        footprints = torch.empty(len(splats[0]), len(COLUMNS), dtype=torch.float32)
-        in_parallel(_project_all, camera, used, tuple(map(as_array, splats)), footprints.numpy())
-        context.camera, context.used = camera, used
+    def forward(context: Any, cameras: Array, used: int, *splats: Tensor) -> Tensor:
+        footprints = torch.empty(len(cameras), len(splats[0]), len(COLUMNS), dtype=torch.float32)
+        in_parallel(_project_all, cameras, used, tuple(map(as_array, splats)), footprints.numpy())
+        context.cameras, context.used = cameras, used
         context.save_for_backward(footprints, *splats)
         return footprints
 
@@ -50,7 +50,7 @@ class Project(torch.autograd.Function):
         footprints, *splats = context.saved_tensors
         results = [torch.empty(tensor.shape, dtype=torch.float32) for tensor in splats]
         arrays = as_array(footprints), as_array(gradient), tuple(map(as_array, results))
-        in_parallel(_project_backward_all, context.camera, context.used, tuple(map(as_array, splats)), *arrays)
+        in_parallel(_project_backward_all, context.cameras, context.used, tuple(map(as_array, splats)), *arrays)
         return None, None, *results
 
 
@@ -146,45 +146,44 @@ def _set_basis(basis: Array, offset: Vector) -> None:
 
 
 @kernel
-def _project(worker: int, workers: int, numbers: Array, used: int, splats: Any, out: Array) -> None:
+def _project(block: int, numbers: Array, used: int, splats: Any, out: Array) -> None:
     camera = _camera(numbers)
     means, log_scales, rotations, opacity_logits, colors, harmonics = splats
     (fx, cx, width), (fy, cy, height) = camera[2]
     basis = np.empty(15, np.float32)
-    for block in range(worker * BLOCK, len(means), workers * BLOCK):
-        for n in range(block, min(block + BLOCK, len(means))):
-            for column in range(DEPTH + 1):
-                out[n, column] = 0
-            offset = _offset(camera, means, n)
-            point = _times(camera[0], offset)
-            if not point[2] > NEAR:
-                continue
-            w, x, y, z, _ = _unit_quaternion(rotations, n)
-            rotation, scales = _rotation(w, x, y, z), _scales(log_scales, n)
-            across = _each(_transposed_times(rotation, _jacobian(camera, point, 0)), scales)
-            down = _each(_transposed_times(rotation, _jacobian(camera, point, 1)), scales)
-            xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
-            u, v = fx * point[0] / point[2] + cx, fy * point[1] / point[2] + cy
-            log_opacity = -math.log(np.float32(1) + math.exp(-opacity_logits[n]))
-            radius2 = 2 * (log_opacity - LOG_LEAST_ALPHA)
-            beside, beyond = max(-u, u - width, 0.0), max(-v, v - height, 0.0)
-            if not (beside * beside < radius2 * xx and beyond * beyond < radius2 * yy):
-                continue
-            inverse = 1 / (xx * yy - xy * xy)
-            out[n, X], out[n, Y], out[n, LOG_OPACITY], out[n, DEPTH] = u, v, log_opacity, point[2]
-            out[n, XX], out[n, XY], out[n, YY] = yy * inverse, -xy * inverse, xx * inverse
-            _set_basis(basis, offset)
-            red = green = blue = np.float32(0.5)
-            for k in range(used):
-                red += basis[k] * harmonics[n, k, 0]
-                green += basis[k] * harmonics[n, k, 1]
-                blue += basis[k] * harmonics[n, k, 2]
-            for channel, value in enumerate((red, green, blue)):
-                value += np.float32(CONSTANT_HARMONIC) * colors[n, channel]
-                out[n, RED + channel] = 0 if value < 0 else value
+    for n in range(block, min(block + BLOCK, len(means))):
+        for column in range(DEPTH + 1):
+            out[n, column] = 0
+        offset = _offset(camera, means, n)
+        point = _times(camera[0], offset)
+        if not point[2] > NEAR:
+            continue
+        w, x, y, z, _ = _unit_quaternion(rotations, n)
+        rotation, scales = _rotation(w, x, y, z), _scales(log_scales, n)
+        across = _each(_transposed_times(rotation, _jacobian(camera, point, 0)), scales)
+        down = _each(_transposed_times(rotation, _jacobian(camera, point, 1)), scales)
+        xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
+        u, v = fx * point[0] / point[2] + cx, fy * point[1] / point[2] + cy
+        log_opacity = -math.log(np.float32(1) + math.exp(-opacity_logits[n]))
+        radius2 = 2 * (log_opacity - LOG_LEAST_ALPHA)
+        beside, beyond = max(-u, u - width, 0.0), max(-v, v - height, 0.0)
+        if not (beside * beside < radius2 * xx and beyond * beyond < radius2 * yy):
+            continue
+        inverse = 1 / (xx * yy - xy * xy)
+        out[n, X], out[n, Y], out[n, LOG_OPACITY], out[n, DEPTH] = u, v, log_opacity, point[2]
+        out[n, XX], out[n, XY], out[n, YY] = yy * inverse, -xy * inverse, xx * inverse
+        _set_basis(basis, offset)
+        red = green = blue = np.float32(0.5)
+        for k in range(used):
+            red += basis[k] * harmonics[n, k, 0]
+            green += basis[k] * harmonics[n, k, 1]
+            blue += basis[k] * harmonics[n, k, 2]
+        for channel, value in enumerate((red, green, blue)):
+            value += np.float32(CONSTANT_HARMONIC) * colors[n, channel]
+            out[n, RED + channel] = 0 if value < 0 else value
 
 
-@inlined
+@kernel
 def _clear(results: Any, block: int) -> None:
     """A block at a time, so that it is in the cache when its values come."""
     for result in literal_unroll(results):
@@ -195,58 +194,57 @@ def _clear(results: Any, block: int) -> None:
 
 @kernel
 def _project_backward(
-    worker: int, workers: int, numbers: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
+    block: int, numbers: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
 ) -> None:
     """`to_x` is the gradient at x. Colour has none through the direction of view."""
     camera, (means, log_scales, rotations, _, _, _) = _camera(numbers), splats
     to_means, to_log_scales, to_rotations, to_logits, to_colors, to_harmonics = results
     basis = np.empty(15, np.float32)
-    for block in range(worker * BLOCK, len(means), workers * BLOCK):
-        _clear(results, block)
-        for n in range(block, min(block + BLOCK, len(means))):
-            if gradient[n, PULL] == 0 and gradient[n, RED] == 0 and gradient[n, LOG_OPACITY] == 0:
-                continue  # hidden, or out of sight
-            offset = _offset(camera, means, n)
-            _set_basis(basis, offset)
-            for channel in range(3):
-                to_color = gradient[n, RED + channel] if out[n, RED + channel] > 0 else np.float32(0)
-                to_colors[n, channel] = CONSTANT_HARMONIC * to_color
-                for k in range(used):
-                    to_harmonics[n, k, channel] = basis[k] * to_color
-            to_logits[n] = gradient[n, LOG_OPACITY] * (1 - math.exp(out[n, LOG_OPACITY]))
+    for n in range(block, min(block + BLOCK, len(means))):
+        if gradient[n, PULL] == 0 and gradient[n, RED] == 0 and gradient[n, LOG_OPACITY] == 0:
+            continue  # hidden, or out of sight
+        offset = _offset(camera, means, n)
+        _set_basis(basis, offset)
+        for channel in range(3):
+            to_color = gradient[n, RED + channel] if out[n, RED + channel] > 0 else np.float32(0)
+            to_colors[n, channel] += CONSTANT_HARMONIC * to_color
+            for k in range(used):
+                to_harmonics[n, k, channel] += basis[k] * to_color
+        to_logits[n] += gradient[n, LOG_OPACITY] * (1 - math.exp(out[n, LOG_OPACITY]))
 
-            point = _times(camera[0], offset)
-            w, x, y, z, shrink = _unit_quaternion(rotations, n)
-            rotation, scales = _rotation(w, x, y, z), _scales(log_scales, n)
-            jacobian_x, jacobian_y = _jacobian(camera, point, 0), _jacobian(camera, point, 1)
-            across = _each(_transposed_times(rotation, jacobian_x), scales)
-            down = _each(_transposed_times(rotation, jacobian_y), scales)
-            # The covariance is M Mᵀ, with M's rows `across` and `down`, and K is its inverse: to_M = -2 K to_K K M.
-            xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
-            inverse = 1 / (xx * yy - xy * xy)
-            xx, xy, yy = yy * inverse, -xy * inverse, xx * inverse
-            first, second = _mix(xx, across, xy, down), _mix(xy, across, yy, down)
-            to_xx, to_xy, to_yy = -2.0 * gradient[n, XX], -1.0 * gradient[n, XY], -2.0 * gradient[n, YY]
-            first, second = _mix(to_xx, first, to_xy, second), _mix(to_xy, first, to_yy, second)
-            to_across, to_down = _mix(xx, first, xy, second), _mix(xy, first, yy, second)
-            for axis in range(3):
-                to_log_scales[n, axis] = to_across[axis] * across[axis] + to_down[axis] * down[axis]
-            to_across, to_down = _each(to_across, scales), _each(to_down, scales)
+        point = _times(camera[0], offset)
+        w, x, y, z, shrink = _unit_quaternion(rotations, n)
+        rotation, scales = _rotation(w, x, y, z), _scales(log_scales, n)
+        jacobian_x, jacobian_y = _jacobian(camera, point, 0), _jacobian(camera, point, 1)
+        across = _each(_transposed_times(rotation, jacobian_x), scales)
+        down = _each(_transposed_times(rotation, jacobian_y), scales)
+        # The covariance is M Mᵀ, with M's rows `across` and `down`, and K is its inverse: to_M = -2 K to_K K M.
+        xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
+        inverse = 1 / (xx * yy - xy * xy)
+        xx, xy, yy = yy * inverse, -xy * inverse, xx * inverse
+        first, second = _mix(xx, across, xy, down), _mix(xy, across, yy, down)
+        to_xx, to_xy, to_yy = -2.0 * gradient[n, XX], -1.0 * gradient[n, XY], -2.0 * gradient[n, YY]
+        first, second = _mix(to_xx, first, to_xy, second), _mix(to_xy, first, to_yy, second)
+        to_across, to_down = _mix(xx, first, xy, second), _mix(xy, first, yy, second)
+        for axis in range(3):
+            to_log_scales[n, axis] += to_across[axis] * across[axis] + to_down[axis] * down[axis]
+        to_across, to_down = _each(to_across, scales), _each(to_down, scales)
 
-            # At a small turn about the splat's own axes, and from there at its quaternion.
-            a, b = _transposed_times(rotation, jacobian_x), _transposed_times(rotation, jacobian_y)
-            turn_x = to_across[1] * a[2] - to_across[2] * a[1] + to_down[1] * b[2] - to_down[2] * b[1]
-            turn_y = to_across[2] * a[0] - to_across[0] * a[2] + to_down[2] * b[0] - to_down[0] * b[2]
-            turn_z = to_across[0] * a[1] - to_across[1] * a[0] + to_down[0] * b[1] - to_down[1] * b[0]
-            to_rotations[n, 0] = 2 * shrink * (-x * turn_x - y * turn_y - z * turn_z)
-            to_rotations[n, 1] = 2 * shrink * (w * turn_x - z * turn_y + y * turn_z)
-            to_rotations[n, 2] = 2 * shrink * (z * turn_x + w * turn_y - x * turn_z)
-            to_rotations[n, 3] = 2 * shrink * (-y * turn_x + x * turn_y + w * turn_z)
+        # At a small turn about the splat's own axes, and from there at its quaternion.
+        a, b = _transposed_times(rotation, jacobian_x), _transposed_times(rotation, jacobian_y)
+        turn_x = to_across[1] * a[2] - to_across[2] * a[1] + to_down[1] * b[2] - to_down[2] * b[1]
+        turn_y = to_across[2] * a[0] - to_across[0] * a[2] + to_down[2] * b[0] - to_down[0] * b[2]
+        turn_z = to_across[0] * a[1] - to_across[1] * a[0] + to_down[0] * b[1] - to_down[1] * b[0]
+        to_rotations[n, 0] += 2 * shrink * (-x * turn_x - y * turn_y - z * turn_z)
+        to_rotations[n, 1] += 2 * shrink * (w * turn_x - z * turn_y + y * turn_z)
+        to_rotations[n, 2] += 2 * shrink * (z * turn_x + w * turn_y - x * turn_z)
+        to_rotations[n, 3] += 2 * shrink * (-y * turn_x + x * turn_y + w * turn_z)
 
-            to_x, depth_by_x = _to_point(camera, point, 0, gradient[n, X], _times(rotation, to_across))
-            to_y, depth_by_y = _to_point(camera, point, 1, gradient[n, Y], _times(rotation, to_down))
-            to_mean = _transposed_times(camera[0], (to_x, to_y, depth_by_x + depth_by_y))
-            to_means[n, 0], to_means[n, 1], to_means[n, 2] = to_mean
+        to_x, depth_by_x = _to_point(camera, point, 0, gradient[n, X], _times(rotation, to_across))
+        to_y, depth_by_y = _to_point(camera, point, 1, gradient[n, Y], _times(rotation, to_down))
+        to_mean = _transposed_times(camera[0], (to_x, to_y, depth_by_x + depth_by_y))
+        for axis in range(3):
+            to_means[n, axis] += to_mean[axis]
 
 
 @inlined
@@ -259,14 +257,19 @@ def _to_point(camera: Any, point: Vector, axis: int, to_pixel: float, to_jacobia
 
 
 @parallel_kernel
-def _project_all(workers: int, camera: Array, used: int, splats: Any, out: Array) -> None:
+def _project_all(workers: int, cameras: Array, used: int, splats: Any, out: Array) -> None:
     for worker in prange(workers):
-        _project(np.int64(worker), workers, camera, used, splats, out)
+        for block in range(np.int64(worker) * BLOCK, out.shape[1], workers * BLOCK):
+            for view in range(len(cameras)):
+                _project(block, cameras[view], used, splats, out[view])
 
 
 @parallel_kernel
 def _project_backward_all(
-    workers: int, camera: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
+    workers: int, cameras: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
 ) -> None:
     for worker in prange(workers):
-        _project_backward(np.int64(worker), workers, camera, used, splats, out, gradient, results)
+        for block in range(np.int64(worker) * BLOCK, out.shape[1], workers * BLOCK):
+            _clear(results, block)
+            for view in range(len(cameras)):
+                _project_backward(block, cameras[view], used, splats, out[view], gradient[view], results)
