@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from accel_train import import_extra
