@@ -10,8 +10,10 @@ import pytest
 from launching import ROOT, results, train
 
 from accel_train import Config
-from accel_train.commands.flags import _flag_types, _positive, parse_command
+from accel_train.commands.flags import parse_command
 from accel_train.commands.new import new
+from accel_train.commands.unknown_flags import positive_form
+from accel_train.config.conversion import flag_types
 from accel_train.workflows.phase_plan import plan_phases
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -39,9 +41,9 @@ def test_written_page_is_up_to_date(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_flag_and_link_on_a_page_exists(page):
-    text, known = page.read_text(), _flag_types(Config).keys() | FLAGS_OF_OTHER_PROGRAMS
+    text, known = page.read_text(), flag_types(Config).keys() | FLAGS_OF_OTHER_PROGRAMS
     flags = re.findall(r"(?<![\w-])--[a-z][a-z0-9.-]*[a-z0-9](?![\w*-]|\.[*a-z])", text)
-    assert not [flag for flag in flags if not {flag, _positive(flag)} & known and not flag.startswith("--task.")]
+    assert not [flag for flag in flags if not {flag, positive_form(flag)} & known and not flag.startswith("--task.")]
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists(), target

@@ -195,6 +195,7 @@ def test_config_file_as_editors_save_it(tmp_path, encoding):
         ("optim:\n\tlr: 1", "indented with spaces"),
         ("steps: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("- steps", "keys with values"),
+        pytest.param("steps: " + "[" * 100_000, "over 32 levels", id="deep"),
         ("format_version: 2", "Upgrade"),
     ],
 )

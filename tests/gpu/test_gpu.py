@@ -1,6 +1,9 @@
 """The device paths: on this machine's GPUs or, without any, on the stand-in. `make test-gpu`."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ needs_two = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two
 FLAGS = "--task.dropout 0.2 --steps 12 --micro-batch-size 8 --checkpoint.every 3 --ema-decay 0.9 --deterministic"
 SMALL_RECIPES = {
     "radiance": "--task.downscale 4 --task.turntable-frames 1 --batch-size 256",
+    "splat": "--task.downscale 6 --task.turntable-frames 1 --task.budget 160 --eval.samples 1",
     "surface": "--task.downscale 4 --task.mesh-resolution 16 --batch-size 128",
     "sdf": "--batch-size 256 --task.mesh-resolution 16",
     "multiview": "--task.size 32 24 --task.width 32 --task.layers 1 --batch-size 2 --eval.samples 2",
@@ -121,7 +125,7 @@ def test_recipe_repeats_bit_for_bit(out, other, recipe):
     ("task", "flags", "most"),
     [
         *(("Regression", f"--loss-weights mse 1e-3 --precision {kind}", 1) for kind in ("no", "bf16", "fp16")),
-        *((recipe, SMALL_RECIPES[recipe], most) for recipe, most in {"radiance": 8, "surface": 6}.items()),
+        *((recipe, SMALL_RECIPES[recipe], most) for recipe, most in {"radiance": 8, "surface": 6, "splat": 3}.items()),
         *((recipe, SMALL_RECIPES[recipe], 1) for recipe in ("motion", "multiview", "text")),
     ],
 )
@@ -143,3 +147,9 @@ def test_check_finds_no_fault_in_a_sound_task(out, task, unknown):
 @pytest.mark.parametrize(("fault", "message"), [("mix", "same device"), ("numpy", "Use Tensor.cpu()")])
 def test_stand_in_refuses_what_cuda_does(out, fault, message):
     assert message in Job(f"{DEVICE}:Careless", out, f"--task.fault {fault}", env=on_gpu()).fail().output
+
+
+@pytest.mark.parametrize("what", ["dense", "compile"])
+def test_triton_rasteriser_equals_the_dense_formula_and_compiles_for_an_h100_without_atomics(what):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(what == "dense" and not is_real))}
+    subprocess.run([sys.executable, HERE / "triton_checks.py", what], env=environment, check=True)

@@ -1,3 +1,6 @@
+import json
+import struct
+
 import numpy as np
 import pytest
 import torch
@@ -129,3 +132,51 @@ def test_extracted_spheres_are_outward_closed_and_their_radii_apart(tmp_path):
     ball = trimesh.load_mesh(tmp_path / "ball.ply", process=False).apply_translation([-1e7] * 3)
     assert ball.is_watertight and ball.volume == pytest.approx(4 / 3 * np.pi * 0.5**3, rel=0.01)
     assert ball.center_mass == pytest.approx([0.1] * 3, abs=1e-3) and (ball.visual.vertex_colors == 255).all()
+
+
+@pytest.mark.parametrize(("order", "name"), [("<", "little"), (">", "big")])
+def test_binary_ply_of_mixed_polygons(tmp_path, order, name):
+    faces = [[n - 1 for n in quad] for quad in QUADS[1:]] + [[0, 1, 3], [0, 3, 2]]
+    header = f"ply\nformat binary_{name}_endian 1.0\nelement vertex 8\n" + "".join(
+        f"property double {a}\n" for a in "xyz"
+    )
+    header += "element face 7\nproperty uchar flags\nproperty list uchar ushort vertex_index\nend_header\n"
+    body = [struct.pack(f"{order}3d", *corner) for corner in CORNERS]
+    body += [struct.pack(f"{order}BB{len(face)}H", 9, len(face), *face) for face in faces]
+    assert volume(read(tmp_path, "box.ply", header.encode() + b"".join(body))) == pytest.approx(6)
+
+
+def test_concave_polygon_covers_only_itself(tmp_path):
+    outline = [(0, 0), (3, 0), (3, 3), (2, 3), (2, 1), (1, 1), (1, 3), (0, 3)]
+    content = "".join(f"v {x} {x} {y}\n" for x, y in outline) + "f 1 2 3 4 5 6 7 8\n"
+    mesh = read(tmp_path, "bracket.obj", content)
+    assert trimesh.Trimesh(mesh.vertices, mesh.faces).area == pytest.approx(7 * 2**0.5)
+
+
+@pytest.mark.parametrize("doubled", [2, 6])
+def test_double_sided_faces_count_once(tmp_path, doubled):
+    mesh = read(tmp_path, "box.obj", box_obj(quads=QUADS + [(a, d, c, b) for a, b, c, d in QUADS[:doubled]]))
+    assert volume(mesh) == pytest.approx(6) and Solid(mesh).contains(torch.tensor([[0.1, 0.1, 0.1]])).all()
+
+
+def glb(tree, blob):
+    text = json.dumps(tree).encode()
+    text += b" " * (-len(text) % 4)
+    chunks = struct.pack("<I4s", len(text), b"JSON") + text + struct.pack("<I4s", len(blob), b"BIN") + blob
+    return struct.pack("<4sII", b"glTF", 2, 12 + len(chunks)) + chunks
+
+
+def test_quantised_glb_has_its_scale_and_a_compressed_one_is_refused(tmp_path):
+    blob = struct.pack("<12H", 0, 0, 0, 0, 65535, 0, 0, 0, 0, 65535, 0, 0)
+    tree = {
+        "asset": {"version": "2.0"},
+        "scenes": [{"nodes": [0]}],
+        "nodes": [{"mesh": 0, "scale": [2, 3, 1]}],
+        "meshes": [{"primitives": [{"attributes": {"POSITION": 0}}]}],
+        "buffers": [{"byteLength": 24}],
+        "bufferViews": [{"buffer": 0, "byteLength": 24, "byteStride": 8}],
+        "accessors": [{"bufferView": 0, "componentType": 5123, "normalized": True, "count": 3, "type": "VEC3"}],
+    }
+    assert read(tmp_path, "a.glb", glb(tree, blob)).vertices.amax(0).tolist() == pytest.approx([2, 3, 0])
+    with pytest.raises(UserError, match="KHR_draco_mesh_compression"):
+        read(tmp_path, "a.glb", glb(tree | {"extensionsRequired": ["KHR_draco_mesh_compression"]}, blob))

@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from accel_train import UserError
 from accel_train.recipes.motion import clips, measures
+from accel_train.recipes.motion.animate import animate
 from accel_train.recipes.motion.bvh import read_bvh, write_bvh
 from accel_train.recipes.motion.clips import Clip
 from accel_train.recipes.motion.sensors import Sensors, record
@@ -223,7 +224,7 @@ def test_clips_with_different_skeletons_are_named(out, folder, tmp_path):
         train("motion", out, f"--task.data {folder} --task.test-sets more {tmp_path}")
 
 
-def test_learns_in_two_phases_and_exports_the_test_clips_only(out, folder):
+def test_learns_in_two_phases_and_exports_the_test_clips_only(out, folder, tmp_path):
     figures = results(
         train(
             "motion",
@@ -244,8 +245,16 @@ def test_learns_in_two_phases_and_exports_the_test_clips_only(out, folder):
             read_bvh(path / f"{name}.bvh").in_world()[0] for path in (out / "predictions" / "clean", folder)
         )
         gaps.append(100 * ((found - found[:, :1]) - (truth - truth[:, :1])).norm(dim=-1).mean().item())
-    assert np.mean(gaps) == pytest.approx(figures["test/clean/position_cm"], rel=0.1)
+    assert np.mean(gaps) == pytest.approx(figures["test/clean/position_cm"], rel=1e-3)
     assert list(out.glob("media/final/translation-error/*.png")) and list(out.glob("media/val/prediction-truth/*.gif"))
+
+    animate(out, out / "example-recording.csv", tmp_path / "animated.bvh")
+    animated, exported = read_bvh(tmp_path / "animated.bvh"), read_bvh(out / "predictions" / "noisy" / f"{test[0]}.bvh")
+    torch.testing.assert_close(animated.in_world()[0], exported.in_world()[0], atol=1e-3, rtol=0)
+    (tmp_path / "new").mkdir()
+    write_bvh(tmp_path / "new" / "fresh.bvh", made_up_walks(21, 40)["walk-20"])
+    train("motion", out, f"--eval-only --task.test-sets new {tmp_path}/new")
+    assert len(read_bvh(out / "eval" / "predictions" / "new" / "fresh.bvh").rotations) == 40
 
 
 def test_killed_in_the_second_phase_and_on_two_processes(out, other, folder, tmp_path):

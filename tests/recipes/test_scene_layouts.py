@@ -1,0 +1,195 @@
+"""Cameras, masks and splits as each tool writes them. A ray is right if it meets the point that its pixel shows."""
+
+import json
+import math
+
+import numpy as np
+import PIL.Image
+import pycolmap
+import pytest
+import torch
+from test_colmap import write_images, write_model
+from test_radiance import write_blender_scene
+from test_scenes import POSE, cameras, intrinsics, write_scene
+
+from accel_train import UserError
+from accel_train.recipes.radiance import Radiance
+from accel_train.recipes.scenes.loading import load_scene
+from accel_train.recipes.scenes.views import RayDataset
+
+K = [[10, 0, 3], [0, 12, 2], [0, 0, 1]]
+R_WORLD_CAMERA, POSITION = np.array([[0, 0, -1], [1, 0, 0], [0, -1, 0.0]]), np.array([3, 0.5, 0.25])
+
+
+def pixel_centres(width, height):
+    return torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1).numpy() + 0.5
+
+
+@pytest.mark.parametrize(
+    ("top", "frame", "expected"),
+    [
+        ({}, {"K": K}, (10, 12, 3, 2)),
+        ({"fl_x": 99, "fl_y": 99}, {"intrinsic_matrix": K}, (10, 12, 3, 2)),
+        ({"fl_x": 99, "x_fov": math.degrees(2 * math.atan(0.4))}, {}, (10, 10, 4, 3)),  # Instant-NGP's precedence
+        ({"fl_x": 99, "fl_y": 99}, {"camera_angle_x": 2 * math.atan(0.4)}, (10, 10, 4, 3)),
+        ({"fl_x": 99, "fl_y": 12, "camera_model": "OPENCV"}, {"fl_x": 10}, (10, 12, 4, 3)),  # nerfstudio's
+    ],
+)
+def test_keys_have_the_precedence_of_the_tool_that_writes_them(tmp_path, top, frame, expected):
+    assert intrinsics(cameras(write_scene(tmp_path, top=top, frame=lambda _: frame))[0])[2:] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"latlong": True},
+        {"rolling_shutter": [0, 0, 1, 0]},
+        {"sk_x": 0.1},
+        {"k4": 0.1},
+        {"white_transparent": True},
+        {"transform_matrix_end": np.eye(4).tolist()},
+        {"test_filenames": ["images/absent.png"]},
+    ],
+    ids=lambda keys: next(iter(keys)),
+)
+def test_key_that_cannot_be_honoured_is_refused_by_name(tmp_path, keys):
+    with pytest.raises(UserError, match=next(iter(keys))):
+        cameras(write_scene(tmp_path, top={"fl_x": 10} | keys))
+
+
+@pytest.mark.parametrize(("focal", "k1", "k2"), [(36, -0.3, 0.1), (40, -0.45, 0.25), (30, 0.4, 0.1)])
+def test_rays_behind_a_wide_lens_are_colmaps(tmp_path, focal, k1, k2):
+    top = {"fl_x": focal, "camera_model": "OPENCV", "distortion_params": [k1, k2, 0, 0, 0.002, -0.001]}
+    camera = cameras(write_scene(tmp_path, top=top, size=(80, 60)))[0]
+    theirs = pycolmap.Camera(model="OPENCV", width=80, height=60, params=[focal, focal, 40, 30, k1, k2, 0.002, -0.001])
+    seen = theirs.img_from_cam((camera.rays()[1] @ camera.T_world_camera[:3, :3]).double().numpy())
+    assert np.abs(seen - pixel_centres(80, 60)).max() < 0.01
+
+
+def test_cameras_far_from_the_origin_keep_their_millimetres(tmp_path):
+    places = np.array([[500_000.001 + n, 5_400_000.002 + 0.003 * n, 300] for n in range(3)])
+    poses = [np.column_stack([np.array(POSE)[:3, :3], place]).tolist() for place in places]
+    scene = load_scene(write_scene(tmp_path, frame=lambda n: {"transform_matrix": poses[n]}), 1, 0)
+    found = np.array([view.camera.position.tolist() for view in scene.train]) + scene.origin
+    assert np.abs(found - places).max() < 1e-5
+
+
+def test_scene_that_has_only_its_shrunk_images(tmp_path):
+    write_scene(tmp_path, top={"fl_x": 40, "w": 32, "h": 24})
+    (tmp_path / "images").rename(tmp_path / "images_4")
+    assert intrinsics(cameras(tmp_path, downscale=4)[0]) == pytest.approx((8, 6, 10, 10, 4, 3))
+
+
+def test_deep_nesting_is_refused(tmp_path):
+    (tmp_path / "transforms.json").write_text("[" * 100_000)
+    with pytest.raises(UserError, match="nested too deeply"):
+        cameras(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("\n\n", "\n").encode(),
+        lambda text: text.replace("\n", " \r\n").encode("utf-8-sig"),
+        lambda text: text.replace(" 0.8 ", "\t0.8  ").rstrip().encode("utf-16"),
+    ],
+)
+def test_colmap_text_as_editors_leave_it_reads_like_its_binary_twin(tmp_path, edit):
+    for kind, name in {"text": "my photo ({}).png", "binary": "{}.png"}.items():
+        write_model(tmp_path / kind / "sparse", name=name)
+        write_images(tmp_path / kind / "images", name=name)
+    pycolmap.Reconstruction(tmp_path / "binary" / "sparse").write_binary(tmp_path / "binary" / "sparse")
+    path = tmp_path / "text" / "sparse" / "images.txt"
+    path.write_bytes(edit(path.read_text()))
+    text, binary = ([camera.rays() for camera in cameras(tmp_path / kind)] for kind in ("text", "binary"))
+    assert len(text) == 4
+    torch.testing.assert_close(text, binary)
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "rgba"),
+    [
+        ("a.tif", PIL.Image.new("F", (8, 6), 0.5), [128, 128, 128, 255]),
+        ("a.tif", PIL.Image.new("I;16B", (8, 6), 0x4040), [64, 64, 64, 255]),
+        ("a.tif", PIL.Image.new("CMYK", (8, 6), (0, 255, 255, 0)), [255, 0, 0, 255]),
+        ("a.png", PIL.Image.new("LA", (8, 6), (255, 51)), [255, 255, 255, 51]),
+        ("a.png", PIL.Image.new("1", (8, 6), 1), [255, 255, 255, 255]),
+        ("a.png", PIL.Image.new("RGB", (8, 6), (0, 51, 255)).convert("P"), [0, 51, 255, 255]),
+    ],
+)
+def test_image_of_any_mode_has_its_colour(tmp_path, name, image, rgba):
+    write_scene(tmp_path, frame=lambda n: {} if n else {"file_path": name})
+    image.save(tmp_path / name)
+    assert load_scene(tmp_path, 1, 0).train[0].rgba[0, 0].tolist() == rgba
+
+
+def assert_sees(camera, projection, first_pixel):
+    origins, directions = camera.rays()
+    seen = np.column_stack([origins + 2 * directions, np.ones(len(origins))]) @ projection.T
+    assert np.abs(seen[:, :2] / seen[:, 2:] + 0.5 - first_pixel - pixel_centres(8, 6)).max() < 1e-3
+    assert directions[:, 0].max() < 0
+
+
+def test_llff_has_its_axes_down_right_and_back(tmp_path):
+    right, down, forward = R_WORLD_CAMERA.T
+    row = [*np.column_stack([down, right, -forward, POSITION, [12, 16, 20]]).flatten(), 1, 9]
+    np.save(tmp_path / "poses_bounds.npy", [row] * 3)
+    write_images(tmp_path / "images_2", 3, (8, 6))
+    extrinsics = R_WORLD_CAMERA.T @ np.column_stack([np.eye(3), -POSITION])
+    assert_sees(cameras(tmp_path)[0], np.array([[10, 0, 4], [0, 10, 3], [0, 0, 1]]) @ extrinsics, first_pixel=0.5)
+    write_images(tmp_path / "images_2", 4, (8, 6))
+    with pytest.raises(UserError, match=r"3 poses, and .* has 4 images"):
+        cameras(tmp_path)
+
+
+def test_dtu_has_projections_of_any_scale_a_sphere_and_outlines(tmp_path):
+    projection = -2.5 * np.array(K) @ R_WORLD_CAMERA.T @ np.column_stack([np.eye(3), -POSITION])
+    sphere = np.array([[2, 0, 0, 1], [0, 2, 0, 2], [0, 0, 2, 3], [0, 0, 0, 1]])
+    matrices = {f"world_mat_{n}": np.vstack([projection, [0, 0, 0, 1]]) for n in range(3)}
+    np.savez(tmp_path / "cameras_sphere.npz", scale_mat_0=sphere, **matrices)
+    for folder in ("image", "mask"):
+        write_images(tmp_path / folder, 3, (8, 6), name="{}.png")
+    scene = load_scene(tmp_path, 1, 0)
+    assert_sees(scene.train[0].camera, projection, first_pixel=0)
+    assert scene.region == [1, 2, 3, 2] and scene.train[0].rgba[..., 3].max() == 0
+
+
+def test_pickled_poses_are_not_loaded(tmp_path):
+    np.save(tmp_path / "poses_bounds.npy", np.array([{}]), allow_pickle=True)
+    with pytest.raises(UserError, match="plain arrays"):
+        cameras(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["masks/0.png.png", "masks/0.jpg", "elsewhere/left.png"])
+def test_mask_leaves_pixels_out_or_cuts_them_out(tmp_path, name):
+    write_scene(tmp_path, frame=lambda n: {"mask_path": name} if n == 0 and "left" in name else {})
+    (tmp_path / name).parent.mkdir()
+    PIL.Image.fromarray(np.tile(np.repeat(np.uint8([255, 0]), 4), (6, 1))).save(tmp_path / name, quality=100)
+    counts = {use: len(RayDataset(load_scene(tmp_path, 1, 0, masks=use).train)) for use in ("auto", "cut-out", "off")}
+    assert counts == {"auto": 24 + 96, "cut-out": 144, "off": 144}
+    assert load_scene(tmp_path, 1, 0, masks="cut-out").train[0].rgba[0, :, 3].tolist() == [255] * 4 + [0] * 4
+
+
+def test_every_eighth_view_by_name_is_a_test_view(tmp_path):
+    write_scene(tmp_path, count=10, frame=lambda n: {"fl_x": 10 + n})
+    assert [view.camera.fx for view in load_scene(tmp_path, 1, 0, test_every=8).test] == [10, 18]
+
+
+def test_region_comes_from_the_flag_or_from_neuralangelos_keys(tmp_path):
+    path = write_blender_scene(tmp_path) / "transforms_train.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"sphere_center": [0.1, 0, 0], "sphere_radius": 0.7}))
+    for region, expected in {None: ([0.1, 0, 0], 0.7), (0, 0.2, 0, 2): ([0, 0.2, 0], 2)}.items():
+        bounds = Radiance(data=tmp_path, region=region).read_scene()[1]["bounds"]
+        assert (bounds.center, bounds.radius) == expected
+
+
+def test_poses_with_the_other_axes_get_a_warning(tmp_path, caplog):
+    path = write_blender_scene(tmp_path) / "transforms_train.json"
+    load_scene(path, 1, 0)
+    assert "other axis convention" not in caplog.text
+    content = json.loads(path.read_text())
+    for frame in content["frames"]:
+        frame["transform_matrix"] = (np.array(frame["transform_matrix"]) * [1, -1, -1, 1]).tolist()
+    path.write_text(json.dumps(content))
+    load_scene(path, 1, 0)
+    assert "other axis convention" in caplog.text
