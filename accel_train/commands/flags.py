@@ -1,10 +1,12 @@
 """From the command line to a task and its config."""
 
 import dataclasses
+import io
 import os
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, redirect_stderr
 from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -132,15 +134,15 @@ def _parse_flags(
         "Command", [("task", cls), ("config", Annotated[type(base), tyro.conf.arg(name="")])], frozen=True
     )
     parsed: Any
-    parsed, unknown = tyro.cli(
-        command,
-        args=[word for flag, values in given.items() for word in _words(flag, values)],
-        default=command(draft, base),
-        prog=Path(sys.argv[0]).name,
-        return_unknown_args=True,
-        console_outputs=_is_first_process(),
-        registry=value_rules(),
-    )
+    with nullcontext() if _is_first_process() else redirect_stderr(io.StringIO()):  # one message is enough
+        parsed, unknown = tyro.cli(
+            command,
+            args=[word for flag, values in given.items() for word in _words(flag, values)],
+            default=command(draft, base),
+            prog=Path(sys.argv[0]).name,
+            return_unknown_args=True,
+            registry=value_rules(),
+        )
     if unknown:
         raise explain_unknown(unknown[0], given, types)
     flags: dict[str, Any] = {}

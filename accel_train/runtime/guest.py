@@ -62,9 +62,21 @@ class Guest:
         try:
             yield
         finally:
-            self._take_generators()
-            for setting in self._settings:
-                setting.swap()
+            self._return()
+
+    @contextmanager
+    def stepped_in(self) -> Iterator[None]:
+        """For a moment within the caller's turn, the process is the run's."""
+        self._return()
+        try:
+            yield
+        finally:
+            self._leave()
+
+    def _return(self) -> None:
+        self._take_generators()
+        for setting in self._settings:
+            setting.swap()
 
     def _take_generators(self) -> None:
         self._callers = random.getstate(), get_bit_generator(), torch.get_rng_state()

@@ -9,14 +9,12 @@ from contextlib import closing, contextmanager
 from torch import Tensor, nn
 
 from accel_train.base.errors import UserError
-from accel_train.base.seeding import generators_kept
 from accel_train.config.mailbox import Mailbox
 from accel_train.config.schema import Config
 from accel_train.context import Run
 from accel_train.media import Viewpoint
 from accel_train.model.buffer_rollback import rolled_back
 from accel_train.model.modes import evaluation_mode
-from accel_train.runtime.threads import threads_for, using_threads
 from accel_train.task import Task
 from accel_train.training.step_result import Step
 from accel_train.viewing.scenes import render_layers, require_renderer, viewpoints_of
@@ -40,7 +38,8 @@ def watched(task: Task, config: Config, train: Callable[[Config], Steps]) -> Ste
         closing(train(dataclasses.replace(config, view=False, _mailbox=mailbox))) as steps,
     ):
         for step in steps:
-            watcher.serve(mailbox.run, step)
+            with mailbox.run.turns.guest.stepped_in():  # the run seeds its generators again after the yield
+                watcher.serve(mailbox.run, step)
             yield step
 
 
@@ -86,7 +85,7 @@ class Watcher:
 
         def render(viewpoint: Viewpoint) -> dict[str, Tensor]:
             began = time.monotonic()
-            with _without_trace(run, step.model), using_threads(threads_for(run.config)), run.accelerator.autocast():
+            with _without_trace(run, step.model), run.accelerator.autocast():
                 layers = render_layers(run.task, step.model, viewpoint)
             now = time.monotonic()
             self._next_version_at = max(self._next_version_at, now + TRAINING_PER_PICTURE * (now - began))
@@ -109,10 +108,5 @@ class Watcher:
 
 @contextmanager
 def _without_trace(run: Run, model: nn.Module) -> Iterator[None]:
-    with (
-        generators_kept(run.accelerator.device),
-        rolled_back(run.task, model),
-        evaluation_mode(model),
-        run.peers.alone(),
-    ):
+    with rolled_back(run.task, model), evaluation_mode(model), run.peers.alone():
         yield

@@ -79,7 +79,7 @@ def test_view_follows_a_run_and_draws_its_cameras(out, page):
     try:
         open_viewer(job, page)
         wait_for_color(page, RED)
-        page.get_by_label("Cameras").check()
+        page.get_by_role("checkbox", name="Cameras").check()
         wait_for_color(page, ORANGE, least_share=2e-4)
         assert shown_step(page) == 4
         train(LIT, out, "--steps 9")

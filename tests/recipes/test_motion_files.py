@@ -42,9 +42,10 @@ def test_end_sites_survive_the_export_and_names_may_repeat(tmp_path):
     names = ["Bone" if name in ("LeftArm", "RightArm") else name for name in WALK.names]
     walk = dataclasses.replace(WALK, names=names, end_sites=[(3, [0, 0.125, 0])])
     write_bvh(tmp_path / "a.bvh", clips.to_animation(clips.to_clip(walk, skeleton_of(walk)), skeleton_of(walk)))
+    write_bvh(tmp_path / "plain.bvh", WALK)
     again = read_bvh(tmp_path / "a.bvh")
     assert again.end_sites[0] == (3, [0, 0.125, 0])
-    torch.testing.assert_close(again.in_world()[0], WALK.in_world()[0], atol=1e-3, rtol=0)
+    torch.testing.assert_close(again.in_world()[0], read_bvh(tmp_path / "plain.bvh").in_world()[0], atol=1e-3, rtol=0)
 
 
 def test_metrics_do_not_depend_on_fingers():

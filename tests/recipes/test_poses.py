@@ -55,12 +55,13 @@ def write_video(path, images, rotation=0):
 def test_video_gives_the_true_cameras_from_its_sharp_frames_and_the_same_again(tmp_path, capsys):
     blur = PIL.ImageFilter.GaussianBlur(2)
     frames = [image for sharp in map(photo, CAMERAS) for image in (sharp.filter(blur), sharp, sharp.filter(blur))]
+    video = write_video(tmp_path / "my clip.MOV", frames)
     for name in ("scene", "again"):
-        poses(write_video(tmp_path / "my clip.MOV", frames), tmp_path / name, frames=len(CAMERAS))
+        poses(video, tmp_path / name, frames=len(CAMERAS))
     assert "7 of 7 images have a pose" in capsys.readouterr().out
     assert sorted(int(path.stem) for path in (tmp_path / "scene" / "images").iterdir()) == list(range(1, 21, 3))
     found, again = ([view.camera.position for view in load_scene(tmp_path / n, 1, 0).train] for n in ("scene", "again"))
-    assert procrustes(torch.stack(found), torch.stack([camera.position for camera in CAMERAS]))[2] < 0.01
+    assert procrustes(torch.stack(found).numpy(), [camera.position.tolist() for camera in CAMERAS])[2] < 0.01
     assert torch.equal(torch.stack(found), torch.stack(again))
 
 
@@ -73,7 +74,8 @@ def test_frames_and_photos_are_turned_as_a_player_shows_them(tmp_path):
     image.save(tmp_path / "photos" / "IMG 1.JPG", exif=exif)
     copy_photos(tmp_path / "photos", tmp_path / "out", longest_side=32)
     copy_sharp_frames(write_video(tmp_path / "a.mp4", [image], rotation=-90), tmp_path / "out", 32, count=1)
-    assert len(paths := list((tmp_path / "out").iterdir())) == 2
+    paths = list((tmp_path / "out").iterdir())
+    assert len(paths) == 2
     for path in paths:
         pixels = np.array(PIL.Image.open(path))
         assert pixels.shape == (32, 16, 3) and pixels[4].min() > 200 > 50 > pixels[-4].max()

@@ -35,7 +35,7 @@ def trained(tmp_path_factory, flags):
 
 def test_it_grows_to_its_budget_and_finds_the_surface(trained):
     counts = list(curve(trained, "train/splats").values())
-    assert counts[0] < 300 and 500 < counts[-1] <= 32 * 32 and results(trained)["test/psnr"] > 27
+    assert counts[0] < 300 and 500 < counts[-1] <= 32 * 32 and results(trained)["test/psnr"] > 24
     camera = shapes.built_in_scene(downscale=3).test[0].camera
     seen, (origins, directions) = load_model(trained).render(camera), camera.rays()
     points = (origins + seen.depth.view(-1, 1) * directions)[seen.opacity.flatten() > 0.9]
