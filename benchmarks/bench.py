@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -18,7 +18,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from loops import DEVICE, LOOPS
 from turns import HandOver, take_turns
-from works import LOG_EVERY, STRETCH, WORKS, Timed, Work
+from works import LOG_EVERY, WORKS, Timed, Work
 
 import accel_train
 from accel_train.base.atomic_files import partial_path
@@ -30,7 +30,7 @@ Part = Literal["steps", "processes", "checkpoint", "start"]
 
 
 def compare(title: str, contenders: dict[str, Callable[[Path], dict[str, float]]], rounds: int) -> None:
-    """Each contender gives {what: amount}. Prints them over the first one's: of the best rounds, and their range."""
+    """Each contender gives {what: amount}. Prints the medians, and by rounds the ratio to the first contender's."""
     taken: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
@@ -42,9 +42,9 @@ def compare(title: str, contenders: dict[str, Callable[[Path], dict[str, float]]
     for name, own in taken.items():
         cells = []
         for what in own[0]:
-            best, ratios = min(row[what] for row in own), [a[what] / b[what] for a, b in zip(own, first, strict=True)]
-            spread = f"{min(ratios):.2f}–{max(ratios):.2f}"
-            cells.append(f"{best:9.4g} {what}  {best / min(row[what] for row in first):.2f}× ({spread})")
+            ratios = [mine[what] / theirs[what] for mine, theirs in zip(own, first, strict=True)]
+            amount, spread = statistics.median(row[what] for row in own), f"{min(ratios):.2f}–{max(ratios):.2f}"
+            cells.append(f"{amount:9.4g} {what}  {statistics.median(ratios):.2f}× ({spread})")
         print(f"  {name:32}{'  '.join(cells)}", flush=True)
 
 
@@ -53,33 +53,30 @@ def run_loop(loop: str, work: str, folder: Path, hand_over: HandOver) -> None:
     LOOPS[loop](work, folder)
 
 
-def time_per_step(work: str, stretches: int) -> None:
-    turns = take_turns({name: partial(run_loop, name, work) for name in LOOPS}, 1 + stretches)
+def time_per_step(work: str, stretches: int, loops: Sequence[str]) -> None:
+    turns = take_turns({name: partial(run_loop, name, work) for name in loops}, 1 + stretches)
     taken = {name: seconds[1:] for name, seconds in turns.items()}  # the first stretch only warms up
-    print(f"\n{work}: time per step on {DEVICE}, in the quietest stretch; and by turns, the median and quartiles")
+    print(f"\n{work}: median time per step on {DEVICE}; and the median and quartiles of the turns' ratios")
     first = next(iter(taken.values()))
     for name, own in taken.items():
         low, middle, high = statistics.quantiles(a / b for a, b in zip(own, first, strict=True))
-        quietest = f"{1000 * min(own):9.4g} ms  {min(own) / min(first):.2f}×"
-        print(f"  {name:32}{quietest}   {middle:.2f}× ({low:.2f}–{high:.2f})", flush=True)
+        print(f"  {name:32}{1000 * statistics.median(own):9.4g} ms   {middle:.2f}× ({low:.2f}–{high:.2f})", flush=True)
+
+
+def on_processes(processes: int, flags: str, folder: Path) -> dict[str, float]:
+    """The transformer on one thread each, with two micro-batches per process and step."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    flags += f" --task.name transformer --batch-size {32 * processes} --micro-batch-size 16 --log.every 5 --steps 50"
+    command = [*launch, *TRAIN, "--out", folder, *flags.split()]
+    subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.PIPE)
+    records = [json.loads(line) for line in (folder / "metrics.jsonl").open()]
+    speed = statistics.median(record["perf/samples_per_second"] for record in records[1:])
+    return {"samples/s": speed, "MB": 1000 * records[-1]["perf/peak_memory_gb"]}
 
 
 def two_processes(rounds: int) -> None:
-    def timed(processes):
-        def measure(folder):
-            launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
-            flags = f"--task.name transformer --batch-size {32 * processes} --micro-batch-size 16 --log.every 10"
-            command = [*launch, *TRAIN, "--out", folder, *flags.split()]
-            subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, check=True, stdout=subprocess.PIPE)
-            clock = [json.loads(line)["perf/seconds"] for line in (folder / "metrics.jsonl").open()]
-            seconds = min(last - first for first, last in zip(clock, clock[STRETCH // 10 :], strict=False))
-            return {"ms per sample": 1000 * seconds / (STRETCH * 32 * processes)}
-
-        return measure
-
-    compare(
-        "transformer: one thread each, two micro-batches per step", {"two processes": timed(2), "one": timed(1)}, rounds
-    )
+    contenders = {"one process": (1, ""), "two": (2, ""), "two, with exact sums": (2, "--distributed.exact-sum")}
+    compare("transformer", {name: partial(on_processes, *how) for name, how in contenders.items()}, rounds)
 
 
 def checkpoint_stall(rounds: int) -> None:
@@ -137,7 +134,7 @@ def stopped_at(step: int, folder: Path) -> list:
     manifest["state"]["step"], manifest["history"]["records"] = step, len(lines)
     for name in (store.MANIFEST, store.CHECKSUMS):
         (unsealed / name).unlink()
-    store.commit(later, manifest)
+    store.commit(later, manifest, {})
     return ["--steps", 2 * step]
 
 
@@ -164,10 +161,15 @@ def start_up(rounds: int) -> None:
     compare("peak memory, by the length of the run", {"1,000 steps": whole(1000), "10,000": whole(10_000)}, 1)
 
 
-def bench(parts: tuple[Part, ...] = ("steps", "processes", "checkpoint", "start"), rounds: int = 3) -> None:
+def bench(
+    parts: tuple[Part, ...] = ("steps", "processes", "checkpoint", "start"),
+    rounds: int = 7,
+    loops: tuple[str, ...] = tuple(LOOPS),
+) -> None:
     if "steps" in parts:
-        time_per_step("mlp", 30 * rounds)
-        time_per_step("transformer", 4 * rounds)
+        time_per_step("mlp", 15 * rounds, loops)
+        time_per_step("mlp-tensors", 15 * rounds, loops)
+        time_per_step("transformer", 3 * rounds, loops)
     for part, function in {"processes": two_processes, "checkpoint": checkpoint_stall, "start": start_up}.items():
         if part in parts:
             function(rounds)

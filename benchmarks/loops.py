@@ -8,20 +8,20 @@ import warnings
 from functools import partial
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset
-from works import LOG_EVERY, LR, WORKS, Work
+from torch.utils.data import DataLoader
+from works import LOG_EVERY, LR, WORKS, Samples, Work, dataset_of, pair
 
 import accel_train
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def loader_of(work):
-    return DataLoader(TensorDataset(*work.tensors()), work.batch_size, shuffle=True, pin_memory=DEVICE == "cuda")
+def loader_of(name):
+    return DataLoader(dataset_of(name), WORKS[name].batch_size, shuffle=True, pin_memory=DEVICE == "cuda")
 
 
 def batches(loader, steps):
-    return enumerate(itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps), 1)
+    return enumerate(map(pair, itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps)), 1)
 
 
 def bare(name, folder, fused=None):
@@ -29,7 +29,7 @@ def bare(name, folder, fused=None):
 
     model, writer = WORKS[name]().to(DEVICE), SummaryWriter(folder)
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0, fused=fused)
-    for step, (x, y) in batches(loader_of(model), model.steps):
+    for step, (x, y) in batches(loader_of(name), model.steps):
         loss = model(x.to(DEVICE, non_blocking=True), y.to(DEVICE, non_blocking=True))["loss"]
         loss.backward()
         optimizer.step()
@@ -45,7 +45,7 @@ def plain_accelerate(name, folder):
     accelerator, model = Accelerator(log_with="tensorboard", project_dir=folder), WORKS[name]()
     accelerator.init_trackers("run")
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0)
-    model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of(model))
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader_of(name))
     for step, (x, y) in batches(loader, model.steps):
         with accelerator.accumulate(model):
             loss = model(x, y)["loss"]
@@ -66,7 +66,7 @@ def lightning(name, folder):
             self.model = WORKS[name]()
 
         def training_step(self, batch):
-            loss = self.model(*batch)["loss"]
+            loss = self.model(*pair(batch))["loss"]
             self.log("loss", loss)
             return loss
 
@@ -80,7 +80,7 @@ def lightning(name, folder):
         max_steps=module.model.steps, devices=1, log_every_n_steps=LOG_EVERY, default_root_dir=folder, **quiet
     )
     with warnings.catch_warnings(action="ignore"):
-        trainer.fit(module, loader_of(module.model))
+        trainer.fit(module, loader_of(name))
 
 
 def hugging_face(name, folder):
@@ -95,7 +95,7 @@ def hugging_face(name, folder):
         "disable_tqdm": True,
         "dataloader_pin_memory": DEVICE == "cuda",
     }
-    data = [{"x": x, "y": y} for x, y in zip(*model.tensors(), strict=True)]
+    data = Samples(*model.tensors())  # it takes dicts only
     with contextlib.redirect_stdout(io.StringIO()):
         Trainer(model, TrainingArguments(str(folder), **sizes, **optim, **quiet), train_dataset=data).train()
 

@@ -12,12 +12,13 @@ from torch.utils.data import TensorDataset
 
 import accel_train
 
-LR, LOG_EVERY, STRETCH, WARM_UP = 1e-3, 50, 100, 10
+LR, LOG_EVERY, WARM_UP = 1e-3, 50, 3
 
 
 class Timed(nn.Module):
     """Notes when each training pass begins, so that all loops are timed alike, from outside."""
 
+    stretch = 100
     after_stretch = None
     """Gets the seconds per step of each stretch, and returns when it is this loop's turn again."""
 
@@ -27,8 +28,8 @@ class Timed(nn.Module):
 
     def forward(self, x, y):
         self.starts.append(time.perf_counter())
-        if Timed.after_stretch and len(self.starts) > WARM_UP + STRETCH:
-            Timed.after_stretch((self.starts[-1] - self.starts[WARM_UP]) / STRETCH)
+        if Timed.after_stretch and len(self.starts) > WARM_UP + self.stretch:
+            Timed.after_stretch((self.starts[-1] - self.starts[WARM_UP]) / self.stretch)
             self.starts = []
         return {"loss": self.loss(x, y)}
 
@@ -49,7 +50,7 @@ class Mlp(Timed):
 
 
 class Transformer(Timed):
-    batch_size, steps = 16, 130
+    batch_size, steps, stretch = 16, 130, 25
 
     def __init__(self):
         super().__init__()
@@ -64,7 +65,28 @@ class Transformer(Timed):
         return F.cross_entropy(self.head(self.blocks(self.embed(x))).flatten(0, 1), y.flatten())
 
 
-WORKS = {"mlp": Mlp, "transformer": Transformer}
+WORKS = {"mlp": Mlp, "mlp-tensors": Mlp, "transformer": Transformer}
+
+
+class Samples:
+    """An ordinary dataset, which gives a dict per sample."""
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return {"x": self.x[index], "y": self.y[index]}
+
+
+def dataset_of(name):
+    return (TensorDataset if name.endswith("-tensors") else Samples)(*WORKS[name].tensors())
+
+
+def pair(batch):
+    return (batch["x"], batch["y"]) if isinstance(batch, dict) else batch
 
 
 class Endless:
@@ -98,7 +120,7 @@ class Work(accel_train.Task):
         }
 
     def build_data(self):
-        return accel_train.Data(Endless(self.samples) if self.samples else TensorDataset(*WORKS[self.name].tensors()))
+        return accel_train.Data(Endless(self.samples) if self.samples else dataset_of(self.name))
 
     def build_model(self):
         model = WORKS[self.name]()
@@ -109,7 +131,7 @@ class Work(accel_train.Task):
     def losses(self, model, batch, progress):
         if os.environ.get("LEAVE_AT_FIRST_STEP"):
             leave()
-        loss = model(*batch)["loss"]
+        loss = model(*pair(batch))["loss"]
         return {"loss": loss + sum(part[0] for part in model.ballast) if self.ballast else loss}
 
 

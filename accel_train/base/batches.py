@@ -18,7 +18,7 @@ def _walk(trees: list[Any], at_leaf: Callable[[list[Any], str], Any], is_leaf: C
     if isinstance(first, Tensor) or is_leaf(first):
         return at_leaf(trees, path)
     if isinstance(first, Mapping):
-        if any(tree.keys() != first.keys() for tree in trees):
+        if [tree.keys() for tree in trees].count(first.keys()) < len(trees):
             raise _mismatch(path, "keys", [sorted(map(str, tree)) for tree in trees])
         members = {key: _walk([tree[key] for tree in trees], at_leaf, is_leaf, f"{path}[{key!r}]") for key in first}
         return members if type(first) is dict else _mapping_like(first, members)
@@ -90,9 +90,12 @@ def _stack(values: list[Any], path: str) -> Any:
     if isinstance(first, np.ndarray | np.generic) and first.dtype.kind in "biufc":
         values = [torch.from_numpy(np.array(value)) for value in values]
     if isinstance(values[0], Tensor):
-        if any(value.shape != values[0].shape for value in values):
-            raise _mismatch(path, "shapes", [tuple(value.shape) for value in values])
-        return torch.stack(values)
+        try:
+            return torch.stack(values)
+        except RuntimeError:
+            if any(value.shape != values[0].shape for value in values):
+                raise _mismatch(path, "shapes", [tuple(value.shape) for value in values]) from None
+            raise
     if isinstance(first, bool | int | float):
         return torch.tensor(values)
     return None if all(value is None for value in values) else list(values)

@@ -84,6 +84,13 @@ def after_this_backward_pass(function: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
+def total_norm(gradients: list[Tensor]) -> Tensor:
+    """`get_total_norm`, to the same bits. For a small model it takes longer to sort its tensors than to measure them."""
+    if {(type(g), g.device, g.dtype) for g in gradients} != {(Tensor, gradients[0].device, gradients[0].dtype)}:
+        return nn.utils.get_total_norm(gradients)
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).detach()
+
+
 def is_in_backward_pass() -> bool:
     """Whether autograd is calling, as it does when it recomputes activations."""
     return torch._C._current_graph_task_id() != -1

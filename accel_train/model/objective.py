@@ -33,6 +33,8 @@ class Objective(SavedApart, nn.Module):
         self.device, self.is_distributed = run.accelerator.device, run.peers.count > 1
         self.losses, self.embed = (_compiled(run, method) for method in ("losses", "embed"))
         self._timed_every = run.config.log.every if self.device.type == "cuda" else 1
+        self._parameters_seen: list[nn.Parameter] = []
+        self._may_change_unseen = is_sharded or run.names_in_loop is not None
         self._examined: set[frozenset[str]] | None = set()
         # Never trained. It gives DDP a gradient to wait for when every term of a micro-batch is empty.
         # One element per process, so that each holds one when it is sharded.
@@ -42,6 +44,12 @@ class Objective(SavedApart, nn.Module):
         self.has_unused = run.config.distributed.find_unused_parameters and is_in_ddp
         if self.has_unused:
             self.unused = nn.Parameter(torch.zeros(run.peers.count, device=self.device))
+
+    def model_parameters(self) -> list[nn.Parameter]:
+        """The package's loop wraps the model anew when they change, so it need not walk the modules in each step."""
+        if not self._parameters_seen or self._may_change_unseen:
+            self._parameters_seen = list(self.model.parameters())
+        return self._parameters_seen
 
     def forward(self, batch: Any, progress: Progress, weighing: Weighing) -> tuple[Tensor, dict[str, Tensor]]:
         """Return the objective of one micro-batch, and its terms for the log. Collective with `batch_losses`."""

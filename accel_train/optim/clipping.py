@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from accel_train.base.torch_private import total_norm
 from accel_train.context import Run
 from accel_train.optim.combined import CombinedOptimizer, unwrapped
 from accel_train.runtime.shards import gathered
@@ -29,7 +30,7 @@ def gradient_norm(run: Run, optimizer: CombinedOptimizer) -> Tensor:
     run.accelerator.unscale_gradients()
     gradients = [gradient for parameter in optimizer.parameters if (gradient := parameter.grad) is not None]
     gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-    return nn.utils.get_total_norm(gradients) if gradients else torch.zeros(())
+    return total_norm(gradients) if gradients else torch.zeros(())
 
 
 def clip_modules(run: Run, optimizer: CombinedOptimizer) -> dict[str, Tensor]:

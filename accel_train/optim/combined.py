@@ -1,5 +1,6 @@
 """Any number of optimizers behind the face of one, since Accelerate would unscale fp16 gradients once for each."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from types import MappingProxyType
@@ -231,6 +232,8 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad.detach_().zero_()
+
+    zero_grad.__signature__ = inspect.signature(zero_grad)  # type: ignore[attr-defined]  # Accelerate asks in each step
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in torch's layout, with the parameters' names."""

@@ -57,7 +57,7 @@ class StepRecord:
         is_finite = are_losses_finite and math.isfinite(norm_values["grad_norm"])
         close_statistics(run, is_finite)
         run.trace.read_step, run.trace.finite_step = run.state.step, run.state.step if is_finite else None
-        with_gradient = frozenset(p for p in objective.model.parameters() if p.grad is not None)
+        with_gradient = frozenset(p for p in objective.model_parameters() if p.grad is not None)
         weighing, micro_batches = self._passes[0][1], [micro for micro, _, _ in self._passes]
         return Outcome(
             loss=loss,

@@ -162,6 +162,12 @@ def test_callback_runs_once_all_gradients_have_arrived():
     assert seen == [[3, 3]]
 
 
+def test_total_norm_has_torchs_bits():
+    gradients = [torch.randn(size) for size in (3, 1000, 7)]
+    for each in (gradients, [*gradients, torch.ones(2).double()]):
+        assert torch.equal(torch_private.total_norm(each), torch.nn.utils.get_total_norm(each))
+
+
 def test_backward_pass_is_known():
     loss, seen = torch.ones((), requires_grad=True) * 2, [torch_private.is_in_backward_pass()]
     loss.register_hook(lambda _: seen.append(torch_private.is_in_backward_pass()))

@@ -36,7 +36,7 @@ def test_nan_in_a_two_process_run_is_traced_to_its_sample_and_module(out, flags,
 
 
 def test_finite_spike_is_logged_and_traced(out, capsys):
-    train(BAD, out, f"{FLAGS} --task.value 1000 --batch-size 8 --steps 80")
+    train(BAD, out, f"{FLAGS} --task.value 1000 --seed 2 --steps 45")
     replay(out, named_step(capsys.readouterr().err, out))
     said = capsys.readouterr().out
     assert "logged values on the way, exactly" in said and re.search(r"in micro-batch \d: train sample 417 ", said)

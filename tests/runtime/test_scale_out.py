@@ -51,9 +51,10 @@ def test_two_launchers_train_as_one_run(out, other):
 
 
 def test_slurm_script_saves_requeues_and_finishes(out, other, tmp_path):
-    """With stand-ins for srun and scontrol, which start two real processes and record the calls."""
+    """With stand-ins that follow srun's rules: when one task fails it kills the others, and reports their signal."""
+    tasks = 'for n in 0 1; do SLURM_PROCID=$n SLURM_LOCALID=$n "$@" & done'
     programs = {
-        "srun": 'shift; for n in 0 1; do SLURM_PROCID=$n SLURM_LOCALID=$n "$@" & done; wait -n; s=$?; wait; exit $s',
+        "srun": f"shift; {tasks}; wait -n && wait -n && exit 0; kill -KILL $(jobs -p) 2>/dev/null; wait; exit 137",
         "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" >> {tmp_path}/calls; fi',
         "python": f'exec {sys.executable} "$@"',
     }
@@ -64,7 +65,7 @@ def test_slurm_script_saves_requeues_and_finishes(out, other, tmp_path):
     env = os.environ | {f"SLURM_{name}": value for name, value in slurm.items()}
     env |= {"PATH": f"{tmp_path}:{env['PATH']}", "MASTER_PORT": str(free_port()), "FAULT": "step 4 SIGUSR1"}
     command = ["bash", "launch_configs/slurm.sbatch", f"{TASKS}:Regression", "--out", out, *FLAGS.split()]
-    assert subprocess.run(command, cwd=ROOT, env=env, timeout=200).returncode == 128 + signal.SIGUSR1
+    assert subprocess.run(command, cwd=ROOT, env=env, timeout=200).returncode == 128 + signal.SIGKILL
     assert checkpoints(out) == [5]
     subprocess.run(command, cwd=ROOT, env=env, timeout=200, check=True)
     assert (tmp_path / "calls").read_text() == "requeue 7\n"
