@@ -19,7 +19,8 @@ class Bumps(nn.Module):
     def forward(self, x):
         closeness = (-(x[:, None] - self.centers).square().mean(2)).exp()
         self.pull.add_gradient(closeness, lambda gradient: gradient.abs().sum(0))
-        self.samples.add(len(x))
+        with torch.no_grad():
+            self.samples.add(len(x))
         return closeness @ self.heights
 
 

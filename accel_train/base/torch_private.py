@@ -85,7 +85,7 @@ def after_this_backward_pass(function: Callable[[], None]) -> None:
 
 
 def total_norm(gradients: list[Tensor]) -> Tensor:
-    """`get_total_norm`, to the same bits. For a small model it takes longer to sort its tensors than to measure them."""
+    """`get_total_norm`, to the same bits. For a small model, that sorts its tensors longer than it measures them."""
     if {(type(g), g.device, g.dtype) for g in gradients} != {(Tensor, gradients[0].device, gradients[0].dtype)}:
         return nn.utils.get_total_norm(gradients)
     return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))).detach()

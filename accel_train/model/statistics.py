@@ -32,7 +32,7 @@ class Statistic(nn.Module):
 
     def add(self, values: Tensor | float) -> None:
         """Add this micro-batch's values."""
-        if torch.is_grad_enabled() and not is_in_backward_pass():  # which leaves out passes that are run twice
+        if not is_in_backward_pass():  # where activations are computed a second time
             self._step.add(values)
 
     def add_gradient(self, tensor: Tensor, measure: Callable[[Tensor], Tensor] = lambda gradient: gradient) -> None:

@@ -50,7 +50,8 @@ def with_rows(parameter: nn.Parameter, keep: Tensor | None = None, added: Tensor
         given = "" if added is None else f", and `added` {tuple(added.shape)}"
         raise UserError(f"with_rows needs rows of one shape, but the parameter has {tuple(parameter.shape)}{given}.")
     rows = torch.arange(len(parameter), device=parameter.device)
-    rows = rows if keep is None else rows[torch.as_tensor(keep, device=rows.device)]
+    if keep is not None:
+        rows = rows[torch.as_tensor(keep, device=rows.device)] if len(keep) else rows[:0]
     if rows.ndim != 1:
         raise UserError("with_rows takes as `keep` a mask over the rows, or a list of row numbers.")
     values = parameter.detach().index_select(0, rows)

@@ -65,3 +65,14 @@ def test_it_says_when_it_misses_the_logged_values(out, capsys, monkeypatch):
     assert "It did not meet the logged values: at step 1" in capsys.readouterr().out
     with pytest.raises(UserError, match="ends at step 9"):
         replay(out, 10)
+
+
+def test_micro_batch_of_one_sample_is_named(out, capsys):
+    replay(train("Regression", out, "--steps 2 --batch-size 2 --micro-batch-size 1"), 2)
+    assert re.search(r"largest gradients, in micro-batch \d: train sample \d+ ", capsys.readouterr().out)
+
+
+def test_overflow_under_the_loss_scale_is_met_again(out, capsys):
+    replay(train("Regression", out, "--steps 3 --precision fp16 --loss-weights mse 1000"), 2)
+    said = capsys.readouterr().out
+    assert "loss scale of 32768" in said and "First fault: the gradient" in said

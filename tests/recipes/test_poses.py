@@ -87,6 +87,8 @@ def test_photos_without_a_pose_are_named_with_advice(tmp_path, capsys):
         image.save(tmp_path / f"{number}.png")
     with pytest.raises(UserError, match="accel-train poses"):
         load_scene(tmp_path, 1, 0)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "scene").symlink_to(tmp_path / "empty")
     poses(tmp_path, tmp_path / "scene")
     said = capsys.readouterr().out
     assert "5 of 7 images have a pose" in said and "0005-5.png, 0006-6.png" in said and "That is few" in said

@@ -40,10 +40,18 @@ def replay(run: Path, /, step: int, task: str | None = None, save: Path | None =
     with tempfile.TemporaryDirectory(prefix="accel-train-replay-") as scratch:
         start = find_start(run, step, task, Path(scratch))
         print(f"Replaying {run} from {f'step {start.step}' if start.step else 'its start'} up to step {step}.")
+        if start.config.minutes is not None:
+            print(
+                "Its length is in minutes, so its schedules follow the clock, and the replay is only roughly the run."
+            )
         with using_threads(start.threads):
             run_until(start, step - 1)
             print(compare_with_log(run, Path(scratch), start.step, step - 1))
             with open_run(start.task, dataclasses.replace(start.config, workers=0)) as opened:
+                if (reached := opened.state.logged_step) != step - 1:
+                    raise UserError(
+                        f"The replay ended at step {reached}, by the clock or an early stop. Name an earlier --step."
+                    )
                 model = build_model(opened)
                 if opened.checkpoint:
                     load_process_state(opened, model, load_pickle(opened.checkpoint.path / PROCESSES))

@@ -23,6 +23,8 @@ from accel_train.model.growth import ModelChanges
 from accel_train.model.modes import set_modes
 from accel_train.model.objective import Objective
 from accel_train.model.weighing import loss_weights, take_counts, weigh_terms, weighted_sum
+from accel_train.storage.checkpoints import SCALER
+from accel_train.storage.plain_pickles import load_pickle
 from accel_train.task import defines
 from accel_train.training.guard import name_samples
 
@@ -39,22 +41,24 @@ class Examination:
         """The micro-batch with the worst loss or gradient, once `lines` has run."""
 
     def lines(self, processes: int) -> Iterator[str]:
-        run, watch, scores = self.run, ModuleWatch(self.model), []
+        run, scores, watches = self.run, [], []
+        ahead, scale = ModuleWatch(self.model), _loss_scale(run)
         yield f"\nStep {run.state.logged_step + 1}:"
         if processes > 1 and run.loader.stream is not None and hasattr(run.loader.stream, "shard"):
             yield "  The stream shards itself, so on one process it gives other samples than the run had."
         objective, totals = Objective(run, self.model), dict[str, Any]()
         with rolled_back(run.task, self.model):
             weighings = weigh_terms(run, self.micro_batches, run.progress)
-            with watch.watching(), run.accelerator.autocast():
+            with ahead.watching(), run.accelerator.autocast():
                 weighings = embed_ahead(run, objective, self.micro_batches, weighings, run.progress)
             for micro, weighing in zip(self.micro_batches, weighings, strict=True):
                 batch = prepare_batch(run, micro, run.progress, keep_original=True)
+                watches.append(watch := ModuleWatch(self.model))
                 with watch.watching():
                     with run.accelerator.autocast():
                         loss, terms = objective(batch, run.progress, weighing)
-                    (loss / len(weighings)).backward()
-                gradients = self._take_gradients()
+                    (loss * scale / len(weighings)).backward()
+                gradients = {name: gradient / scale for name, gradient in self._take_gradients().items()}
                 totals |= {name: totals.get(name, 0) + gradient for name, gradient in gradients.items()}
                 scores.append(_score(loss, gradients))
                 place = f" on process {micro.number * processes // len(weighings)}" if processes > 1 else ""
@@ -63,7 +67,10 @@ class Examination:
 
         self.suspect = self.micro_batches[scores.index(max(scores))]
         if max(scores) == math.inf:
-            yield f"First fault: {watch.output or watch.gradient or 'a term is not finite, though every module is'}."
+            watch = watches[scores.index(math.inf)]
+            if scale != 1:
+                yield f"The backward pass has fp16's loss scale of {scale:g}, as the run's had."
+            yield f"First fault: {ahead.output or watch.output or watch.gradient or 'a term is not finite, though every module is'}."
             yield self._blame([m for m, score in zip(self.micro_batches, scores, strict=True) if score == math.inf])
         else:
             yield "The loss and every gradient are finite."
@@ -102,12 +109,15 @@ class Examination:
         batch = prepare_batch(self.run, micro, self.run.progress, keep_original=True)
         if len(names) > 1 and _shapes(some_samples(batch, slice(1), len(names))) == _shapes(batch):
             raise ValueError("no tensor of the batch has one row per sample")
+        if len(names) == 1 and is_by_size:
+            yield self._try(batch, micro), names[0]
+            return
         parts, found = [(-math.inf, 0, len(names))], 0
         for _ in range(MOST_TRIALS):
             if not parts or found == MOST_BLAMED:
                 return
             score, start, stop = heapq.heappop(parts)
-            if stop - start == 1 and (len(names) > 1 or not is_by_size):
+            if stop - start == 1:
                 found += 1
                 yield -score, names[start]
                 continue
@@ -129,6 +139,13 @@ class Examination:
             if loss is not None and loss.requires_grad:
                 loss.backward()
         return 0.0 if loss is None else _score(loss, self._take_gradients())
+
+
+def _loss_scale(run: Run) -> float:
+    if run.accelerator.scaler is None:
+        return 1.0
+    stored = run.checkpoint and run.checkpoint.path / SCALER
+    return float(load_pickle(stored)["scale"]) if stored and stored.exists() else run.accelerator.scaler.get_scale()
 
 
 def _shapes(batch: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from accel_train.base.batches import leaves_of
@@ -19,11 +20,16 @@ def is_finite(value: Any) -> bool:
     return all(bool((t.coalesce().values() if t.is_sparse else t).isfinite().all()) for t in floats_in(value))
 
 
+def _is_at_most_minus_infinity(value: Any) -> bool:
+    return all(bool((tensor.to_dense() < torch.inf).all()) for tensor in floats_in(value))
+
+
 class ModuleWatch:
     def __init__(self, model: nn.Module) -> None:
         self._names = {m: f"{plain_name(n) or 'the model'} ({type(m).__name__})" for n, m in model.named_modules()}
         self.output: str | None = None
         self.gradient: str | None = None
+        self._is_minus_infinity = False
         self._last_sound: str | None = None
 
     @contextmanager
@@ -37,7 +43,10 @@ class ModuleWatch:
 
     def _after_forward(self, module: nn.Module, arguments: Any, options: Any, output: Any) -> None:
         name = self._names[module]
-        if self.output is None and not is_finite(output):
+        # Masked logits hold -inf on purpose, so that is the fault only if nothing worse follows.
+        is_worse = self._is_minus_infinity and not _is_at_most_minus_infinity(output)
+        if (self.output is None or is_worse) and not is_finite(output):
+            self._is_minus_infinity = _is_at_most_minus_infinity(output)
             cause = "though its input is" if is_finite((arguments, options)) else "nor is its input"
             weights = "" if is_finite(list(module.parameters(recurse=False))) else "; its weights are not either"
             self.output = f"the output of {name} is not finite, {cause}{weights}"

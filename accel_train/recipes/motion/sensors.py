@@ -18,6 +18,7 @@ from accel_train.recipes.rotations import from_axis_angle, rotate, to_6d
 
 PAIRS = torch.triu_indices(len(SENSORS), len(SENSORS), offset=1)
 READING_WIDTH = 5 * 9 + 6 * 3 + 3 + 6 + PAIRS.shape[1]
+VARIED_DEGREES = 7
 STANDING_SPEED = 0.25  # m/s: a slower foot is on the ground
 
 
@@ -134,8 +135,19 @@ def noise_of(clip_name: str) -> Iterator[None]:
         yield
 
 
+def varied(windows: Clip, skeleton: Skeleton) -> Clip:
+    """With the arms and the head held a little otherwise, so that the model reads the sensors and recalls no clip."""
+    rotations = windows.rotations.clone()
+    for joint in (*skeleton.upper_limbs[:2], *skeleton.sensors[:2], skeleton.sensors[4]):
+        axes = torch.randn(len(rotations), 1, 3) * math.radians(VARIED_DEGREES)
+        turn = from_axis_angle(rotate(rotations[:, :, skeleton.parents[joint]], axes))
+        below = [other for other in range(len(skeleton.names)) if other == joint or skeleton.ancestry[other, joint]]
+        rotations[:, :, below] = turn[:, :, None] @ rotations[:, :, below]
+    return Clip(rotations, windows.root)
+
+
 class Windows:
-    """Every stretch of `length` frames that lies within one clip."""
+    """Every stretch of `length` frames that lies within one clip, `varied` at random."""
 
     def __init__(
         self, clips: Sequence[Clip], length: int, skeleton: Skeleton, sensors: Sensors, is_faulty: bool
@@ -151,7 +163,7 @@ class Windows:
 
     def __getitems__(self, indices: list[int]) -> Recording:
         frames = self.starts[indices, None] + torch.arange(self.length)
-        return record(Clip(self.rotations[frames], self.root[frames]), *self.setting)
+        return record(varied(Clip(self.rotations[frames], self.root[frames]), self.setting[0]), *self.setting)
 
 
 class WholeClips:

@@ -40,7 +40,9 @@ class Orbit:
 
 def find_orbit(cameras: Sequence[Camera], center: Sequence[float]) -> Orbit:
     poses = torch.stack([camera.T_world_camera for camera in cameras])
-    up = -poses[:, :3, 1].mean(0)
+    # People hold a camera level, but tilt it at will: of the cameras' own up, what is square to their right axes.
+    rights = poses[:, :3, 0]
+    up = torch.linalg.solve(rights.T @ rights / len(poses) + 0.01 * torch.eye(3), -0.01 * poses[:, :3, 1].mean(0))
     up = F.normalize(up if up.norm() > 1e-3 else -poses[0, :3, 1], dim=0)
     offsets = poses[:, :3, 3] - torch.tensor(center)
     level = offsets - (offsets @ up)[:, None] * up

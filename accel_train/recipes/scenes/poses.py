@@ -19,6 +19,7 @@ from accel_train.recipes.scenes.captures import copy_photos, copy_sharp_frames
 MOST_FOR_ALL_PAIRS = 150
 """Of more frames of a video, only neighbours are matched."""
 ENOUGH = 0.8
+SCRATCH = ".partial-"
 ADVICE = (
     "Photos need sharp, textured, still surfaces, and each should share two thirds of its picture with the next. Walk "
     "around the subject instead of turning on the spot, and keep the zoom fixed. For a video, try more --frames."
@@ -37,13 +38,13 @@ def poses(capture: Path, /, out: Path, frames: int = 80, longest_side: int = 160
     """
     if not capture.exists():
         raise UserError(f"{capture} does not exist. Give a video, or a folder of photos.")
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+    if out.exists() and (not out.is_dir() or any(not path.name.startswith(SCRATCH) for path in out.iterdir())):
         raise UserError(f"{out} exists. Choose a new folder as --out.")
     if frames < 3 or longest_side < 100 or not 0 <= seed < 2**31:
         raise UserError("Give --frames 3 or more, --longest-side 100 or more, and a --seed from 0 to 2147483647.")
     colmap = import_extra("pycolmap", "colmap", "accel-train poses")
-    with _scratch_beside(out) as scratch:
-        (images := scratch / "scene" / "images").mkdir(parents=True)
+    with _scratch_in(out) as scratch:
+        (images := scratch / "images").mkdir(parents=True)
         if capture.is_dir():
             has_inner = not list_images(capture) and (capture / "images").is_dir()
             copy_photos(capture / "images" if has_inner else capture, images, longest_side)
@@ -55,22 +56,28 @@ def poses(capture: Path, /, out: Path, frames: int = 80, longest_side: int = 160
         models = _reconstruct(colmap, scratch, images, seed, capture.is_file() and len(names) > MOST_FOR_ALL_PAIRS)
         if not models or models[0].num_reg_images() < 3:
             raise UserError(f"No poses were found for the {len(names)} images of {capture}. {ADVICE}")
-        (sparse := scratch / "scene" / "sparse" / "0").mkdir(parents=True)
+        (sparse := scratch / "sparse" / "0").mkdir(parents=True)
         models[0].write(sparse)
-        (scratch / "scene").replace(out)
+        for part in (images, sparse.parent):
+            part.replace(out / part.name)
     print(account(models, names))
     print(f"Wrote {out}. Train on it: accel-train splat --task.data {shlex.quote(str(out))}")
 
 
 @contextmanager
-def _scratch_beside(out: Path) -> Iterator[Path]:
+def _scratch_in(out: Path) -> Iterator[Path]:
+    is_new = not out.exists()
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.")
+        out.mkdir(parents=True, exist_ok=True)
+        folder = tempfile.TemporaryDirectory(dir=out, prefix=SCRATCH)
     except OSError as error:
-        raise UserError(f"Cannot write beside {out}: {error.strerror}. Choose another --out.") from None
-    with folder as name:
-        yield Path(name)
+        raise UserError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
+    try:
+        with folder as name:
+            yield Path(name)
+    finally:
+        if is_new and not any(out.iterdir()):
+            out.rmdir()
 
 
 def _reconstruct(colmap: Any, scratch: Path, images: Path, seed: int, is_long_video: bool) -> list[Any]:

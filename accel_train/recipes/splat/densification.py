@@ -6,30 +6,33 @@ import torch
 from torch import Tensor
 
 from accel_train import with_rows
+from accel_train.recipes.constants import beside
 from accel_train.recipes.rotations import from_quaternion
 from accel_train.recipes.splat.model import Splats
 from accel_train.recipes.splat.projection import Gaussians
 
 LEAST_OPACITY = 0.02
-MOST_SPLIT = 0.3
-"""The share of the splats that one round may split."""
 APART = 0.8
 """How far each half moves along the longest axis, in deviations. It narrows so that the two keep the whole's spread."""
 HALVES_OPACITY = 0.8
 """Of the whole's, since they overlap."""
 
 
-def densify(model: Splats, count: int) -> None:
-    """Prune, and split towards `count` splats."""
-    sightings = model.sightings.total
-    is_kept = (model.opacity_logits.sigmoid() > LEAST_OPACITY) & (sightings > 0)
+def densify(model: Splats, count: int, empty_balls: Tensor) -> None:
+    """Prune, and split towards `count` splats. `empty_balls` (B, 4) are centres and radii, in the scene's unit."""
+    sightings, in_scene = model.sightings.total, model.means * model.unit + beside(model.means, model.center)
+    is_kept = model.opacity_logits.sigmoid() > LEAST_OPACITY
+    for ball in beside(in_scene, empty_balls):  # a splat there fits one photo, and is fog to all other views
+        is_kept &= (in_scene - ball[:3]).norm(dim=1) > ball[3]
+    if model.photos.total.all():  # only then is a splat that was not seen of no use
+        is_kept &= sightings > 0
     if not is_kept.any():
         is_kept = ~is_kept
     kept = int(is_kept.sum())
     ranking = (
         (model.pull.total / sightings.clamp(min=1).sqrt()).where(is_kept, -1).argsort(descending=True, stable=True)
     )
-    parents = ranking[: max(0, min(count - kept, math.ceil(MOST_SPLIT * kept)))]
+    parents = ranking[: max(0, min(count - kept, kept))]
     is_kept[parents] = False
 
     halves = _halves(Gaussians(*(values[parents] for values in model.gaussians)))
@@ -38,7 +41,7 @@ def densify(model: Splats, count: int) -> None:
         setattr(model, name, with_rows(with_rows(getattr(model, name), is_kept, added), order))
     model.pull.reset(len(model))
     model.sightings.reset(len(model))
-    model.views.reset()
+    model.photos.reset()
 
 
 def _halves(whole: Gaussians) -> Gaussians:

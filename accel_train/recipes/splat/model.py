@@ -25,14 +25,16 @@ class Splats(nn.Module):
     colors: nn.Parameter
     harmonics: nn.Parameter
 
-    def __init__(self, start: Gaussians, center: Sequence[float], unit: float, exposed_photos: int = 0) -> None:
+    def __init__(
+        self, start: Gaussians, center: Sequence[float], unit: float, photos: int, has_exposures: bool
+    ) -> None:
         super().__init__()
         self.center, self.unit = list(center), unit
         for name, values in zip(Gaussians._fields, start, strict=True):
             setattr(self, name, nn.Parameter(values.clone()))
-        self.exposures = nn.Parameter(torch.zeros(exposed_photos, 2, 3)) if exposed_photos else None
-        # Since the last densification: the pull of the pixels at each centre, and in how many of how many views.
-        self.pull, self.sightings, self.views = Statistic(len(self)), Statistic(len(self)), Statistic()
+        self.exposures = nn.Parameter(torch.zeros(photos, 2, 3)) if has_exposures else None
+        # Since the last densification: the pixels' pull at each centre, in how many views, and each photo's turns.
+        self.pull, self.sightings, self.photos = Statistic(len(self)), Statistic(len(self)), Statistic(photos)
 
     def __len__(self) -> int:
         return len(self.means)
@@ -57,7 +59,6 @@ class Splats(nn.Module):
             self.pull.add_gradient(footprints, lambda gradient: gradient[:, PULL])
             self.sightings.add_gradient(footprints, lambda gradient: gradient[:, PULL] > 0)
             images.append(kernels.rasterise(footprints, camera.width, camera.height))
-        self.views.add(len(cameras))
         return images
 
     def exposed(self, image: Tensor, photo: int) -> Tensor:

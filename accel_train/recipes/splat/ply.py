@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train.recipes.splat.model import Splats
+from accel_train.recipes.splat.projection import Gaussians
 
 HARMONICS = 15
 """Some readers take no other number, so lower degrees are filled up with zeros."""
@@ -15,7 +16,7 @@ HARMONICS = 15
 
 def write_splats(path: Path, model: Splats, origin: Tensor) -> None:
     """Viewers read float32 only, so a scene far from its files' origin stays counted from `origin`."""
-    splats = model.gaussians._make(values.detach().float().cpu() for values in model.gaussians)
+    splats = Gaussians(*(values.detach().float().cpu() for values in model.gaussians))
     harmonics = F.pad(splats.harmonics.transpose(1, 2), (0, HARMONICS - splats.harmonics.shape[1]))
     columns = {
         ("x", "y", "z"): splats.means * model.unit + torch.tensor(model.center),

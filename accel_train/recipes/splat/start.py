@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train import import_extra
@@ -12,7 +13,7 @@ from accel_train.recipes.scenes.views import RayDataset, View
 from accel_train.recipes.splat.conventions import CONSTANT_HARMONIC
 from accel_train.recipes.splat.projection import Gaussians
 
-FIRST_OPACITY, MOST_VIEWS = 0.1, 64
+FIRST_OPACITY, MOST_VIEWS, LEAST_POINTS = 0.1, 64, 20
 
 
 def first_points(views: Sequence[View], sparse: Tensor | None, bounds: Bounds, count: int) -> tuple[Tensor, Tensor]:
@@ -25,11 +26,40 @@ def first_points(views: Sequence[View], sparse: Tensor | None, bounds: Bounds, c
         )
     points = points[:count]
     # Also beside sparse points, since plain walls and the sky have none.
-    rays = RayDataset(views)
-    drawn = rays.__getitems__(torch.randint(len(rays), (count - len(points),)))
-    depths = (drawn.origins - center).norm(dim=1, keepdim=True) * 0.7 * 4 ** torch.rand(len(drawn.origins), 1)
-    along_rays = drawn.origins + depths * drawn.directions
-    return torch.cat([points, along_rays]), torch.cat([_mean_colors(views, points), drawn.rgba[:, :3]])
+    shares = torch.arange(count - len(points)).tensor_split(len(views))
+    along_rays, colors = zip(
+        *(_along_rays(v, sparse, center, len(s)) for v, s in zip(views, shares, strict=True)), strict=True
+    )
+    return torch.cat([points, *along_rays]), torch.cat([_mean_colors(views, points), *colors])
+
+
+def _along_rays(view: View, sparse: Tensor | None, center: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each at the distance of the sparse point that lies nearest in the picture, or else at or behind the subject."""
+    rays, position = RayDataset([view]), view.camera.position
+    drawn, seen = rays.__getitems__(torch.randint(len(rays), (count,))), points_in(view, sparse)
+    if len(seen) < LEAST_POINTS or not count:
+        distances = (center - position).norm() * 0.7 * 4 ** torch.rand(count, 1)
+    else:
+        offsets = seen[torch.randperm(len(seen))[:2000]] - position
+        distances = offsets[(drawn.directions @ F.normalize(offsets, dim=1).T).argmax(1)].norm(dim=1, keepdim=True)
+    return position + distances * drawn.directions, drawn.rgba[:, :3]
+
+
+def points_in(view: View, sparse: Tensor | None) -> Tensor:
+    """The sparse points that the view has seen or, if the files do not say, that lie in its picture."""
+    if view.points is not None or sparse is None:
+        return torch.zeros(0, 3) if view.points is None else view.points
+    return sparse[view.camera.project(sparse)[1]]
+
+
+def empty_balls(views: Sequence[View], sparse: Tensor | None) -> Tensor:
+    """(B, 4): a centre and a radius around cameras, half way to the nearer of the points that they see."""
+    balls = [torch.zeros(0, 4)]
+    for view in views[:: math.ceil(len(views) / MOST_VIEWS)]:
+        if len(seen := points_in(view, sparse)) >= LEAST_POINTS:
+            radius = (seen - view.camera.position).norm(dim=1).quantile(0.05) / 2
+            balls.append(torch.cat([view.camera.position, radius[None]])[None])
+    return torch.cat(balls)
 
 
 def _look_up(view: View, points: Tensor) -> tuple[Tensor, Tensor]:

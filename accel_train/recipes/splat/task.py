@@ -17,7 +17,7 @@ from accel_train.recipes.splat.data import Photo, undistorted
 from accel_train.recipes.splat.densification import densify
 from accel_train.recipes.splat.model import Splats
 from accel_train.recipes.splat.ply import write_splats
-from accel_train.recipes.splat.start import first_points, round_splats
+from accel_train.recipes.splat.start import empty_balls, first_points, round_splats
 
 FULL_AT, SETTLES_AT = 0.4, 0.55
 """The shares of the run at which the budget is reached, and at which densification ends."""
@@ -37,8 +37,8 @@ class Splat(SceneTask):
     """Of the spherical harmonics, from 0 to 3. 0: a splat has one colour from all sides."""
     exposure: bool = False
     """Learn a gain and an offset per photo and colour, for a camera that chose its exposure itself."""
-    densify_every: int = 100
-    """Photos between two rounds of pruning and splitting; at least all training photos once."""
+    densify_every: int = 80
+    """The fewest photos between two rounds of pruning and splitting, which come at the starts of epochs."""
     turntable_frames: int = 40
     """Frames of the closing video. 0: none."""
 
@@ -71,24 +71,34 @@ class Splat(SceneTask):
         pixels = train[0].camera.width * train[0].camera.height
         info |= {"photos": len(train), "budget": min(max(1000, pixels), 1_000_000)}
         info["first_splats"] = int(FIRST_SHARE * (self.budget or info["budget"]))
+        self.epoch_seen = 0
+        self.empty_balls = empty_balls(train, scene.points)
         self.start = first_points(train, scene.points, info["bounds"], info["first_splats"])
         return Data([Photo(*pair) for pair in enumerate(train)], val or None, test or None, info=info)
 
     def build_model(self) -> Splats:
         info, count = self.data_info, self.data_info["first_splats"]
         center, unit = info["bounds"]["center"], math.hypot(*info["orbit"]["start"])
-        points, colors = getattr(self, "start", ((), ()))
+        points, colors = getattr(self, "start", torch.zeros(2, 0, 3))
         if len(points) != count:  # stored weights follow
             points = colors = torch.rand(count, 3)
         start = round_splats((points - torch.tensor(center)) / unit, colors, self.degree)
-        return Splats(start, center, unit, info["photos"] if self.exposure else 0)
+        return Splats(start, center, unit, info["photos"], self.exposure)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch_seen": self.epoch_seen}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch_seen = state["epoch_seen"]
 
     def before_step(self, model: Splats, progress: Progress) -> None:
-        if progress.step % 5 or progress.fraction >= SETTLES_AT:  # a look at the count waits for the device
+        # At an epoch's start, so that every photo has had its turn since the last round.
+        if progress.epoch == self.epoch_seen or progress.fraction >= SETTLES_AT:
             return
-        if model.views.total >= max(self.densify_every, self.data_info["photos"]):
+        self.epoch_seen = progress.epoch
+        if model.photos.total.sum() >= self.densify_every:
             share = FIRST_SHARE + (1 - FIRST_SHARE) * min(1, progress.fraction / FULL_AT)
-            densify(model, round(share * (self.budget or self.data_info["budget"])))
+            densify(model, round(share * (self.budget or self.data_info["budget"])), self.empty_balls)
 
     @torch.compiler.disable  # its kernels are compiled already
     def losses(self, model: Splats, batch: list[Photo], progress: Progress) -> dict[str, Any]:
@@ -99,10 +109,12 @@ class Splat(SceneTask):
             each.append(
                 kernels.compare(model.exposed(image, photo.number), photo.view, beside(image, background).float())
             )
+        numbers = torch.tensor([photo.number for photo in batch])
+        model.photos.add(beside(each[0], numbers.bincount(minlength=len(model.photos.total))))
         l1, ssim, mse = torch.stack(each).unbind(1)
         return {"l1": l1.mean(), "dssim": 1 - ssim.mean(), "psnr": psnr(mse.detach()).mean(), "splats": len(model)}
 
-    def visualize(self, model: Splats, batch: list[Any]) -> dict[str, Media]:
+    def visualize(self, model: Splats, batch: Any) -> dict[str, Media]:
         return super().visualize(model, [item.view if isinstance(item, Photo) else item for item in batch])
 
     def model_metrics(self, model: Splats) -> dict[str, int]:

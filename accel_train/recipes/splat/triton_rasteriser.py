@@ -35,7 +35,7 @@ class Rasterise(torch.autograd.Function):
         return image
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (footprints, image), (starts, splats, places, counts) = context.saved_tensors, context.lists
         slots, (_, height, width) = footprints.new_zeros(len(splats), WIDTH.value), image.shape
         tensors = footprints, starts, splats, places, image, gradient.contiguous(), slots

@@ -33,7 +33,7 @@ class Compare(torch.autograd.Function):
         return torch.from_numpy(totals.sum(1) / counts).float()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         *arrays, counts = context.saved
         result = torch.empty(4, *arrays[0].shape[2:], dtype=torch.float32)
         in_parallel(_compare_backward_all, *arrays, as_array(gradient) / counts, result.numpy())
@@ -62,7 +62,7 @@ def _compose(
                 seen = image[channel, row, column] + light * behind if mask[row, column] else truth
                 pair[0, channel, row, column], pair[1, channel, row, column] = seen, truth
                 errors, squares = errors + abs(seen - truth), squares + (seen - truth) * (seen - truth)
-            absolute, squared = absolute + errors, squared + squares
+            absolute, squared = absolute + float(errors), squared + float(squares)
         totals[0, row], totals[2, row] = absolute, squared
 
 

@@ -46,7 +46,7 @@ class Project(torch.autograd.Function):
         return footprints
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         footprints, *splats = context.saved_tensors
         results = [torch.empty(tensor.shape, dtype=torch.float32) for tensor in splats]
         arrays = as_array(footprints), as_array(gradient), tuple(map(as_array, results))

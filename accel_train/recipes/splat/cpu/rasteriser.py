@@ -62,7 +62,7 @@ class Rasterise(torch.autograd.Function):
         return image
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         (footprints, image), (starts, ends, splats, spans) = context.saved_tensors, context.lists
         slots = torch.empty(len(splats), SLOT, dtype=torch.float32).numpy()
         arrays = as_array(image), as_array(gradient), slots
