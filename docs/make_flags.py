@@ -9,7 +9,8 @@ from accel_train.config.task_lookup import RECIPES, find_task
 
 HEAD = """# Flags
 
-Written from the dataclasses by `make docs`. A task may have other defaults, which its `--help` shows.
+Written from the dataclasses by `make docs`. A task may have other defaults, which its `--help` shows;
+`--help GROUP` and `--help all` show the rest.
 
 Later layers win: these defaults, the task's `default_settings`, each `--config FILE`, the flags. A config file is YAML
 of up to 1 MiB with the same keys, nested, with dashes or underscores; `recipe` names the task, and `task` holds its

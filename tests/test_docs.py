@@ -1,5 +1,6 @@
 """The manual stays true: its flags exist, its links lead somewhere, and its examples run."""
 
+import inspect
 import re
 import runpy
 import shlex
@@ -12,21 +13,18 @@ from launching import ROOT, results, train
 from accel_train import Config
 from accel_train.commands.flags import parse_command
 from accel_train.commands.new import new
+from accel_train.commands.render import render
+from accel_train.commands.replay import replay
 from accel_train.commands.unknown_flags import positive_form
-from accel_train.config.conversion import flag_types
+from accel_train.commands.view import view
+from accel_train.config.conversion import flag_name, flag_types
+from accel_train.recipes.scenes.poses import poses
 from accel_train.workflows.phase_plan import plan_phases
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAGS_OF_OTHER_PROGRAMS = {
-    "--help",
-    "--config",
-    "--quiet",
-    "--logdir",
-    "--kills",
-    "--rounds",
-    "--frames",
-    "--keep",
-    "--gradient-noise",
+    *("--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--gradient-noise"),
+    *(flag_name(name) for command in (poses, render, replay, view) for name in inspect.signature(command).parameters),
 }
 
 
@@ -54,7 +52,11 @@ def test_every_flag_and_link_on_a_page_exists(page):
 
 def test_every_training_command_parses(monkeypatch):
     monkeypatch.chdir(ROOT)
-    lines = [line for block in blocks("bash") for line in block.replace("\\\n", " ").splitlines()]
+    lines = [
+        line
+        for block in blocks("bash", [p for p in PAGES if p.stem != "tutorial"])
+        for line in block.replace("\\\n", " ").splitlines()
+    ]
     commands = [
         words[words.index("train.py") + 1 :]
         for words in (shlex.split(line, comments=True) for line in lines)

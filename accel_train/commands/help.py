@@ -90,12 +90,11 @@ def help_page(task: Task, config: Config, topics: Sequence[str]) -> str:
 def _section(title: str, flags: Sequence[Flag]) -> str:
     width, lines = min(120, shutil.get_terminal_size((120, 0)).columns), [title]
     for flag in flags:
-        usage = f"  {_usage(flag)}  ".ljust(COLUMN)
-        text = f"{flag.meaning} {_default(flag)}".strip()
-        indents: dict[str, Any] = {"initial_indent": usage, "subsequent_indent": " " * COLUMN}
-        lines += textwrap.wrap(text, max(width, 60), break_on_hyphens=False, break_long_words=False, **indents) or [
-            usage
-        ]
+        usage, text = f"  {_usage(flag)}", f"{flag.meaning} {_default(flag)}".strip()
+        wrapped = textwrap.wrap(text, max(width, 60) - COLUMN, break_on_hyphens=False, break_long_words=False)
+        has_room = wrapped and len(usage) < COLUMN - 1
+        lines.append(usage.ljust(COLUMN) + wrapped.pop(0) if has_room else usage)
+        lines += [" " * COLUMN + line for line in wrapped]
     return "\n".join(lines) if flags else ""
 
 

@@ -101,11 +101,16 @@ class ModelEvaluator:
             return
         if self._can_visualize():
             with run.clock.paused(), self._weights(self._is_raw), inference(run, self._model):
+                made: list[tuple[str, Any, str]] = []
                 for name, dataset in run.data.val.items():
-                    visualize_set(run, self._model, name, dataset, self._reporter.log_media)
-            if signal := int(run.peers.largest([float(run.signals.received)])[0]):
-                run.ending.stop(signal)
-                return
+                    visualize_set(run, self._model, name, dataset, lambda *entry: made.append(entry))
+                # All or none are logged: after a signal, the launch that resumes makes them all again.
+                if signal := int(run.peers.largest([float(run.signals.received)])[0]):
+                    run.ending.stop(signal)
+                    return
+                with run.peers.failing_together():
+                    for entry in made:
+                        self._reporter.log_media(*entry)
         run.state.visualized_step = run.state.step
 
     def visualize_training(self, batch: Any) -> None:

@@ -40,8 +40,8 @@ def loop_source(frame: FrameType) -> LoopSource:
 
 
 def describe_change(old: LoopIdentity | None, new: LoopIdentity | None) -> str | None:
-    """The package's own loop may change with a release, and keeps its results."""
-    if not (old and new) or old["name"] == new["name"] == OWN_LOOP:
+    """The package's own loop may change with a release, and keeps its results. `replay` trains nothing."""
+    if not (old and new) or old["name"] == new["name"] == OWN_LOOP or new["name"].startswith("accel_train.commands."):
         return None
     if old["checksum"] == new["checksum"] and (old["checksum"] or old["name"] == new["name"]):
         return None

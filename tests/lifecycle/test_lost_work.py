@@ -9,9 +9,10 @@ import signal
 from pathlib import Path
 
 import pytest
-from launching import ROOT, Job, assert_close, assert_same_run, checkpoints, records, results, steps, train
+from launching import ROOT, Job, assert_close, assert_same_run, checkpoints, fit, records, results, steps, train
+from tasks import Measured
 
-from accel_train import UserError
+from accel_train import Interrupted, UserError
 from accel_train.storage import stored_history
 
 CLUSTER = ROOT / "tests" / "cluster_tasks.py"
@@ -110,3 +111,16 @@ def test_checkpoints_share_the_history_and_survive_a_flaw_in_it(out, other, monk
     assert len(parts) == 3 and len({part.stat().st_ino for part in parts}) == 1
     parts[0].write_bytes(b"x" * 1000)
     assert_same_run(train("Regression", out, flags), train("Regression", other, flags))
+
+
+def test_pictures_that_a_signal_cuts_short_are_logged_once(out, other):
+    class Cut(Measured):
+        def visualize(self, model, batch):
+            if signals:
+                os.kill(os.getpid(), signals.pop())
+            return super().visualize(model, batch)
+
+    signals = [signal.SIGUSR1]
+    with pytest.raises(Interrupted):
+        fit(Cut(), out, steps=2)
+    assert_same_run(fit(Cut(), out, steps=2), fit(Cut(), other, steps=2))

@@ -3,6 +3,7 @@ import html.parser
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -210,3 +211,10 @@ def test_failing_tracker_never_ends_a_run(out, monkeypatch, capsys, failing):
         monkeypatch.setattr(WandBTracker, method, lambda *_, method=method, **__: 1 / (method != failing))
     train("Regression", out, "--steps 20 --log.every 1 --track.to wandb --track.artifacts none")
     assert results(out)["step"] == 20 and 1 <= capsys.readouterr().err.count("ZeroDivisionError") <= 5
+
+
+def test_report_has_pictures_before_curves_and_no_chart_of_a_point_or_a_constant(out):
+    page = (train("Measured", out, "--steps 30") / "report.html").read_text()
+    charts = re.findall(r'<svg [^>]*aria-label="([^"]*)"', page)
+    assert "train/loss" in charts and not {"val/mse", "train/lr", "train/skipped_steps"} & set(charts)
+    assert page.index("<table") < page.index("<img") < page.index("<svg")

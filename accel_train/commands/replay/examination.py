@@ -70,7 +70,8 @@ class Examination:
             watch = watches[scores.index(math.inf)]
             if scale != 1:
                 yield f"The backward pass has fp16's loss scale of {scale:g}, as the run's had."
-            yield f"First fault: {ahead.output or watch.output or watch.gradient or 'a term is not finite, though every module is'}."
+            fault = ahead.output or watch.output or watch.gradient
+            yield f"First fault: {fault or 'a term is not finite, though every module is'}."
             yield self._blame([m for m, score in zip(self.micro_batches, scores, strict=True) if score == math.inf])
         else:
             yield "The loss and every gradient are finite."
