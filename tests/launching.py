@@ -94,7 +94,7 @@ def on_gpu(**more):
     """The environment of a `Job` on this machine's GPUs or, if it has none, on the stand-in."""
     if torch.cuda.is_available():
         return {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES"), "ACCELERATE_USE_CPU": None} | more
-    return {"STAND_IN": 1, "TRITON_INTERPRET": 1, "CUDA_VISIBLE_DEVICES": "0,1", "ACCELERATE_USE_CPU": None} | more
+    return {"STAND_IN": 1, "CUDA_VISIBLE_DEVICES": "0,1", "ACCELERATE_USE_CPU": None} | more
 
 
 class Forked:

@@ -7,7 +7,6 @@ at the wrong moment. Here each worker has a pipe of its own, so that its death i
 import gc
 import itertools
 import multiprocessing
-import signal
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ import torch
 from accel_train.base.errors import UserError
 from accel_train.base.torch_private import ExceptionWrapper
 from accel_train.data.transport import pickled
-from accel_train.runtime.signals import STOP_SIGNALS
+from accel_train.runtime.signals import held_for_fork
 from accel_train.runtime.threads import using_threads
 
 PREFETCH = 2
@@ -54,12 +53,8 @@ def _load_in_workers(
     with ExitStack() as cleanup:
         # Entered first to be left last: the thread may be waiting for a worker.
         thread = cleanup.enter_context(ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)))
-        # Workers inherit the blocked signals, so a stop for the whole group cannot end them before the save.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
+        with held_for_fork():  # so a stop for the whole group cannot end the workers before the save
             workers = [_Worker(produce, number, count, cleanup) for number in range(count)]
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         items = itertools.takewhile(lambda item: item is not None, map(_Worker.receive, itertools.cycle(workers)))
         yield from _one_ahead(map(pin, items), thread) if pin else items
 

@@ -36,6 +36,29 @@ def _handle(number: int, frame: FrameType | None) -> None:
     _listening[-1].receive(number)
 
 
+@contextmanager
+def held_for_fork() -> Iterator[None]:
+    """A process that is forked within it starts with the stop signals blocked. Here they come afterwards.
+
+    Another thread may still take one meanwhile. An exception from its handler, in the hooks that Python runs around a
+    fork, would be swallowed, and leave logging's lock held for ever.
+    """
+    arrived: list[int] = []
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    taken = [number for number in STOP_SIGNALS if is_main_thread and signal.getsignal(number) is _handle]
+    for number in taken:
+        signal.signal(number, lambda number, _: arrived.append(number))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        for number in taken:
+            signal.signal(number, _handle)
+        for number in arrived:
+            _handle(number, None)
+
+
 def _take_signals() -> None:
     for number in STOP_SIGNALS:
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN

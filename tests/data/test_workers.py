@@ -7,12 +7,14 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
 import torch
+from launching import checkpoints, train
 
-from accel_train import UserError
+from accel_train import Interrupted, UserError
 from accel_train.data.workers import load_in_order
 
 pytestmark = pytest.mark.timeout(120)
@@ -102,3 +104,19 @@ print(next(items).item())
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     pid = int(subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=100))
     assert not psutil.pid_exists(pid) and not os.listdir(tmp_path)
+
+
+def test_signal_in_the_middle_of_a_fork_stops_the_launch(out, monkeypatch):
+    """As when another thread has taken it: its handler then runs wherever the main thread is."""
+    fork = os.fork
+
+    def fork_with_swallowed_errors():
+        if child := fork():
+            with suppress(BaseException):
+                signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+        return child
+
+    monkeypatch.setattr(os, "fork", fork_with_swallowed_errors)
+    with pytest.raises(Interrupted):
+        train("Regression", out, "--steps 3 --workers 1")
+    assert not checkpoints(out)

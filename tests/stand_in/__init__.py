@@ -5,7 +5,7 @@ operations without a deterministic form say so, and `waits` counts by line each 
 device. It cannot show kernels, streams, NCCL, memory or speed. It stays for the life of its process.
 """
 
-import importlib
+import importlib.util
 import os
 from contextlib import nullcontext
 
@@ -27,6 +27,9 @@ def install():
     methods.replace_on(Tensor)
     _replace_cuda(count)
     _replace_distributed(count)
+    if importlib.util.find_spec("triton"):  # its interpreter need not copy tensors to the host and back
+        executor = importlib.import_module("triton.runtime.interpreter").GridExecutor
+        executor._init_args_hst, executor._restore_args_dev = lambda _, *given: given, _giving()
     by_kind = torch._C._group_tensors_by_device_and_dtype
     torch._C._group_tensors_by_device_and_dtype = lambda *lists: {
         (group[0][0][0].device, dtype): group for (_, dtype), group in by_kind(*lists).items()
