@@ -83,7 +83,7 @@ def moved_state(
         if not isinstance(value, Tensor | list | dict) or (isinstance(value, Tensor) and value.ndim == 0):
             return value
         is_known = key in {*STARTS_AT_ZERO, *STARTS_AT_OPTION, *STARTS_AT_WEIGHTS}
-        if getattr(value, "shape", None) != origin.shape or (has_added and not is_known):
+        if not isinstance(value, Tensor) or value.shape != origin.shape or (has_added and not is_known):
             raise UserError(
                 f"with_rows cannot tell what {group['optimizer']}'s state {key!r} is for the new rows of {name}. Use "
                 "another optimizer, or assign a plain nn.Parameter, whose state starts afresh."

@@ -3,6 +3,8 @@
 import logging
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -98,21 +100,33 @@ def _needs_float32(module: nn.Module, device: torch.device) -> bool:
 
 
 def initialise(root: nn.Module) -> None:
-    """Collective. Make this module FSDP's root, or a block that evaluation calls would take itself for that.
+    """Collective. Make this module FSDP's root, or a block that evaluation calls would take itself for that."""
+    with _no_block_frozen(root):
+        run_root_idle(root)
 
-    FSDP notes once which dtype a block's gradients have, and of a frozen block none. The task may thaw it later.
-    """
+
+def note_gradient_dtypes(root: nn.Module) -> None:
+    """Collective. Each `unshard` makes FSDP note them again, so this follows any that was called on a frozen block."""
+    with _no_block_frozen(root) as blocks:
+        for block in blocks:
+            block.unshard()
+            block.reshard()
+
+
+@contextmanager
+def _no_block_frozen(root: nn.Module) -> Iterator[list[Any]]:
+    """FSDP notes which dtype a block's gradients have, and of a frozen block none. The task may thaw it later."""
     from torch.distributed.fsdp import FSDPModule
 
+    blocks: list[Any] = [module for module in root.modules() if isinstance(module, FSDPModule)]
     taken: set[nn.Parameter] = set()
     frozen: list[nn.Parameter] = []
-    for block in reversed([module for module in root.modules() if isinstance(module, FSDPModule)]):
+    for block in reversed(blocks):
         own = [p for p in block.parameters() if p not in taken and p.is_floating_point()]
         taken.update(own)
         if own and not any(p.requires_grad for p in own):
-            frozen.append(own[0])
-            own[0].requires_grad_(True)
-    run_root_idle(root)
+            frozen.append(own[0].requires_grad_(True))
+    yield blocks
     for parameter in frozen:
         parameter.requires_grad_(False)
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from accel_train.base.batches import map_leaves
 from accel_train.runtime.collectives import Peers
-from accel_train.runtime.fsdp import run_root_idle
+from accel_train.runtime.fsdp import note_gradient_dtypes, run_root_idle
 from accel_train.runtime.shards import is_sharded
 
 log = logging.getLogger(__name__)
@@ -59,6 +59,7 @@ def gathering_on_demand(root: Any, peers: Peers) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
+    note_gradient_dtypes(root)
 
 
 class _Gatherer:

@@ -55,8 +55,8 @@ def held_for_fork() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number in taken:
             signal.signal(number, _handle)
-        for number in arrived:
-            _handle(number, None)
+        for received in arrived:
+            _handle(received, None)
 
 
 def _take_signals() -> None:

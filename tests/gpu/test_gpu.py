@@ -70,7 +70,7 @@ def test_two_gpus_equal_one(out, other, task, flags, how):
 
 @needs_two
 def test_sharded_bf16_run_resumes(out, other):
-    assert_resumes(f"{LARGE}:Uneven", out, other, f"{FLAGS} --distributed.shard --precision bf16", 2)
+    assert_resumes(f"{LARGE}:Uneven", out, other, f"{FLAGS} --distributed.shard --precision bf16 --eval.every 5", 2)
 
 
 @needs_cuda

@@ -44,7 +44,7 @@ def _distorted(x: Tensor, y: Tensor, coefficients: Tensor) -> tuple[Tensor, Tens
 
 
 def distort(points: Tensor, coefficients: Tensor) -> Tensor:
-    return torch.stack(_distorted(*points.unbind(1), coefficients)[:2], dim=1)
+    return torch.stack(_distorted(points[:, 0], points[:, 1], coefficients)[:2], dim=1)
 
 
 def undistort(seen: Tensor, coefficients: Tensor, reach: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ def in_parallel(compiled: Callable[..., None], *arguments: Any) -> None:
     Where Numba uses OpenMP it shares torch's threads. A pool of our own would compete with those as they spin.
     """
     workers, before = torch.get_num_threads(), numba.get_num_threads()
-    numba.set_num_threads(min(workers, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    numba.set_num_threads(min(workers, numba.config.NUMBA_NUM_THREADS))
     try:
         compiled(workers, *arguments)
     finally:
