@@ -36,7 +36,7 @@ TASKS = {
     "contrastive": "Contrastive",
 }
 SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP, signal.SIGINT]
-KILLS_PER_CONFIGURATION = 12
+KILLS_PER_CONFIGURATION = 20
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def soak(kills: int = 1000, seed: int = 0, folder: Path | None = None) -> None:
         while tally["kills"] < goal:
             while True:
                 number = chance.choice(SIGNALS)
-                after = chance.uniform(0.1, 0.6) * duration if tally["kills"] < goal else 600
+                after = chance.uniform(0.05, 0.45) * duration if tally["kills"] < goal else 600
                 if not launch(drawn, out, after, number, chance):
                     break
                 tally.update(["kills", number.name])

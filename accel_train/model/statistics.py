@@ -35,7 +35,7 @@ class Statistic(nn.Module):
         if not is_in_backward_pass():  # where activations are computed a second time
             self._step.add(values)
 
-    def add_gradient(self, tensor: Tensor, measure: Callable[[Tensor], Tensor] = lambda gradient: gradient) -> None:
+    def add_gradient(self, tensor: Tensor, measure: Callable[[Tensor], Tensor]) -> None:
         """Add `measure` of the gradient at `tensor`, as one pass over the whole batch would give it, when it comes."""
         step = self._step
         if tensor.requires_grad and step.values is not None:
