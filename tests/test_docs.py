@@ -23,7 +23,7 @@ from accel_train.workflows.phase_plan import plan_phases
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAGS_OF_OTHER_PROGRAMS = {
-    *("--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--gradient-noise"),
+    *("--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--gradient-noise", "--parts", "--turns"),
     *(flag_name(name) for command in (poses, render, replay, view) for name in inspect.signature(command).parameters),
 }
 
