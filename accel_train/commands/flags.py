@@ -144,7 +144,8 @@ def _parse_flags(
             registry=value_rules(),
         )
     if unknown:
-        raise explain_unknown(unknown[0], given, types)
+        flags_left = [word for word in unknown[1:] if word.partition("=")[0] in given]
+        raise UserError("\n".join(str(explain_unknown(word, given, types)) for word in [unknown[0], *flags_left]))
     flags: dict[str, Any] = {}
     for flag in given:
         path = (flag if flag in types else positive_form(flag))[2:].replace("-", "_")

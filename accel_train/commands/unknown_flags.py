@@ -11,7 +11,7 @@ _ANSWERS = {
         "--micro-batch-size, or --micro-batches: --batch-size is the whole batch of a step, and accumulation follows"
     ),
     "per-device-train-batch-size train-batch-size per-gpu-batch-size": (
-        "--micro-batch-size; --batch-size is the whole batch of a step"
+        "--micro-batch-size, and as --batch-size that times the accumulation steps times the processes"
     ),
     "per-device-eval-batch-size eval-batch-size": "--eval.batch-size",
     "max-steps max-iters max-train-steps num-steps iterations iters": "--steps",
@@ -54,7 +54,7 @@ def positive_form(flag: str) -> str:
 
 
 def explain_unknown(word: str, given: Mapping[str, list[str]], types: Mapping[str, Any]) -> UserError:
-    """`word` is the first that tyro has left over."""
+    """`word` is one that tyro has left over."""
     if (flag := word.partition("=")[0]) not in given:
         flag = next((flag for flag, values in given.items() if word in values), flag)
     if types.get(flag, types.get(positive_form(flag))) is bool:

@@ -33,7 +33,7 @@ def parse(flags, task=Regression):
         ("--steps 1 2", "--steps got a value too many"),
         ("--learning_rate 1e-3", r"Use --optim.lr\."),
         ("--gradient-accumulation-steps=4", "Use --micro-batch-size"),
-        ("--trainer.max_epochs 4", r"Use --epochs\."),
+        ("--trainer.max_epochs 4 --output_dir a", r"Use --epochs\.\n.*Use --out\."),
         ("--steps 0", "--steps must be above 0"),
         ("--optim.lr -1", "--optim.lr must be 0 or more"),
         ("--optim.lr nan", "--optim.lr must be 0 or more"),

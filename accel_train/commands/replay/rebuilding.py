@@ -122,7 +122,7 @@ def compare_with_log(original: Path, replayed: Path, first: int, last: int) -> s
     theirs, ours = logged(original), logged(replayed)
     shared = sorted(theirs.keys() & ours.keys())
     if not shared:
-        return "No record lies on the way, so there are no logged values to compare."
+        return "Nothing was logged on the way, so the replay cannot be checked against the run."
     for step, key in shared:
         if not math.isclose(theirs[step, key], ours[step, key], rel_tol=ROUNDING):
             return (
