@@ -13,6 +13,9 @@ os.environ["ACCELERATE_USE_CPU"] = "true"
 
 # Two test workers already fill the cores, and torch.compile's own pool would import torch once more in each process.
 os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+# On a GPU, and so on the stand-in, transformers would fetch kernels from the hub. No test downloads anything.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, which the server of forks does
 
