@@ -139,7 +139,16 @@ def test_waits_for_the_device_per_step(out, task, flags, most):
 
 @pytest.mark.parametrize(("task", "unknown"), [("Resident", 0), ("Segmenting", 1)])
 def test_check_finds_no_fault_in_a_sound_task(out, task, unknown):
-    output = Job(f"{DEVICE}:{task}", out, env=on_gpu(), script=HERE / "check_task.py").succeed().output
+    output = (
+        Job(
+            f"{DEVICE}:{task}",
+            out,
+            env=on_gpu(**({} if is_real else {"CUDA_VISIBLE_DEVICES": 0})),
+            script=HERE / "check_task.py",
+        )
+        .succeed()
+        .output
+    )
     assert "No faults found" in output and output.count("no deterministic form") == unknown
 
 
