@@ -76,7 +76,8 @@ def help_page(task: Task, config: Config, topics: Sequence[str]) -> str:
         return "\n\n".join(_section(f"{name}:", own) for name, own in groups.items() if {name, "all"} & {*topics})
 
     of_loop = public_fields(config).keys() - public_fields(Config).keys()
-    common = [flag for flag in flags if flag.path in with_trait(Config, COMMON) or flag.path.split(".")[0] in of_loop]
+    marked = with_trait(Config, COMMON)
+    common = [flag for flag in flags if flag.path in marked or flag.path.split(".")[0] in of_loop]
     sections = [
         f"usage: {Path(sys.argv[0]).name} [RECIPE | file.py:Class] [--config FILE.yaml] [flags]",
         "\n".join(["Recipes:", *(f"  {name:10} {about}" for name, (_, about) in RECIPES.items())]),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from accel_train.base.errors import UserError, shortlist
@@ -27,6 +28,7 @@ from accel_train.runtime.shards import is_sharded
 from accel_train.storage import weight_sources
 from accel_train.storage.run_folder import add_notice
 from accel_train.storage.weights import model_tensors
+from accel_train.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -86,13 +88,18 @@ def build_model(run: Run) -> nn.Module:
         built.started_from = weight_sources.read_info(source).started_from if is_later_phase else str(source.resolve())
     built.left_out, built.statistics = LeftOut(run, model), statistics_in(model)
     seed_generators(derive_key(config.seed, "helpers"), device)
-    helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
-    object.__setattr__(task, "helper_models", helpers)
+    attach_helpers(task, device)
     run.peers.wait()
     if config.eval_only or config.distributed.exact_sum:  # where no DDP does it
         take_first_process_weights(run, model)
     run.seed("set-up")  # for what an edited loop builds next
     return model
+
+
+def attach_helpers(task: Task, device: torch.device) -> None:
+    """Set `task.helper_models`: frozen, in evaluation mode and on the device."""
+    helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
+    object.__setattr__(task, "helper_models", helpers)
 
 
 def _shard(run: Run, model: nn.Module) -> None:

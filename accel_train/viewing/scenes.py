@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from accel_train.base.errors import UserError
 from accel_train.config.task_lookup import RECIPES, find_task, task_name
 from accel_train.media import Viewpoint, to_bytes
+from accel_train.model.building import attach_helpers
 from accel_train.model.exporting import load_task_and_model
 from accel_train.storage import weight_sources
 from accel_train.task import Task, defines
@@ -37,8 +38,7 @@ def load_scene(run: Path, own_task: str | None) -> tuple[Task, nn.Module]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     task, model = load_task_and_model(run, find_task(own_task) if own_task else None, device)
     require_renderer(task)
-    helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
-    object.__setattr__(task, "helper_models", helpers)
+    attach_helpers(task, device)
     return task, model
 
 

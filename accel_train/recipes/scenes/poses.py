@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from accel_train import UserError, import_extra
 from accel_train.recipes.image_files import list_images, opened
-from accel_train.recipes.scenes.captures import copy_photos, copy_sharp_frames
+from accel_train.recipes.scenes.captures import EXIF_DETAILS, copy_photos, copy_sharp_frames
 
 MOST_FOR_ALL_PAIRS = 150
 """Of more frames of a video, only neighbours are matched."""
@@ -105,7 +105,7 @@ def _reconstruct(colmap: Any, scratch: Path, images: Path, seed: int, is_long_vi
 def _camera_of(path: Path) -> tuple[Any, ...]:
     """Its size, and the model and focal length that its EXIF states."""
     with opened(path) as image:
-        return image.size, image.getexif().get(0x0110), image.getexif().get_ifd(0x8769).get(0x920A)
+        return image.size, image.getexif().get(0x0110), image.getexif().get_ifd(EXIF_DETAILS).get(0x920A)
 
 
 @contextmanager
