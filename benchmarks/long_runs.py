@@ -17,6 +17,13 @@ import accel_train
 from accel_train.storage.checkpoints import CHECKSUMS
 from accel_train.storage.stored_history import store_history
 
+# A child's peak memory starts at its parent's, so a small process in between starts the command.
+PRINT_PEAK = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 @dataclass
 class Sized(accel_train.Task):
@@ -52,8 +59,8 @@ def history(folder: Path, records: int) -> dict[str, float]:
         store_history(file.fileno(), path.stat().st_size, second, first)
     written = sum(part.stat().st_size for part in second.iterdir() if part.stat().st_nlink == 1)
     command = [sys.executable, "-m", "accel_train", "report", folder]
-    usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)[2]
-    return {"MB that a later checkpoint writes": written / 1e6, "MB for the report": usage.ru_maxrss / 1e3}
+    peak = subprocess.run([sys.executable, "-c", PRINT_PEAK, *command], stdout=subprocess.PIPE, check=True).stdout
+    return {"MB that a later checkpoint writes": written / 1e6, "MB for the report": int(peak) / 1e3}
 
 
 def resume(folder: Path, tensors: int) -> dict[str, float]:
