@@ -8,21 +8,25 @@ GPUS := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU')
 LAUNCH ?= --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
 PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet
 
-.PHONY: train test test-libraries test-gpu test-browser lint format docs bench
+.PHONY: train test test-generated test-libraries test-gpu test-browser lint format docs bench
 
 train: .venv/.core
 	@$(BIN)/accelerate launch --quiet $(LAUNCH) train.py $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries --ignore tests/gpu --ignore tests/browser $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries --ignore tests/gpu --ignore tests/browser \
+		--ignore tests/generated/test_laws.py $(ARGS)
+
+test-generated: .venv/.dev
+	$(BIN)/pytest -n 2 --dist worksteal tests/generated/test_laws.py $(ARGS)
 
 test-libraries: .venv/.libraries
 	$(BIN)/pytest -n 2 --dist worksteal tests/libraries -k "not on_the_device" $(ARGS)
 
-# Without a GPU, the tests run on a stand-in that follows CUDA's rules. With one, a benchmark follows them.
-test-gpu: .venv/.libraries
-	$(BIN)/pytest -n 2 --dist worksteal -rs tests/gpu tests/libraries -k "test_gpu or on_the_device" $(ARGS)
-	if [ $(GPUS) -gt 0 ]; then $(MAKE) bench ARGS="--parts steps checkpoint --rounds 1"; fi
+# Writes gpu-results.txt. Without a GPU it runs on a stand-in that follows CUDA's rules.
+# With WITH=python3 it takes that Python as it is, and installs nothing.
+test-gpu: $(if $(WITH),,.venv/.libraries .venv/.bench)
+	$(or $(WITH),$(BIN)/python) benchmarks/on_gpu.py $(ARGS)
 
 # Needs Chromium or Chrome on the PATH.
 test-browser: .venv/.browser
@@ -44,6 +48,7 @@ bench: .venv/.bench
 docs: .venv/.dev
 	$(BIN)/python docs/make_flags.py > docs/flags.md
 	$(BIN)/python docs/make_reference.py > docs/reference.md
+	$(BIN)/python docs/make_refused.py > docs/refused.md
 
 # PyPI's torch for Linux brings gigabytes of CUDA. Without a GPU, take the CPU build: from pip's own sources
 # if they have it, else from PyTorch's index. A current pip installs the rest in half the time.

@@ -1,26 +1,30 @@
 """What the parts of the loop share about one run: a frozen set-up, and small state that has one owner each."""
 
-import itertools
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import asdict, dataclass, field
+from enum import Enum
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 
 from accel_train.base.errors import UserError
+from accel_train.base.hazards import FIRST_RULES
 from accel_train.base.seeding import derive_key, seed_generators
+from accel_train.config.feedback import Feedback
 from accel_train.config.schema import Config, Schedule
+from accel_train.data.eval_workers import EvalWorkers
 from accel_train.data.splits import Splits
 from accel_train.data.train_loader import MicroBatch, TrainLoader
+from accel_train.runtime.clock import Clock
 from accel_train.runtime.collectives import Peers
-from accel_train.runtime.prepared import Prepared
+from accel_train.runtime.root import Root
 from accel_train.runtime.signals import StopSignals
 from accel_train.runtime.turns import Turns
-from accel_train.runtime.watchdog import Watchdog
 from accel_train.storage.checkpoints import Checkpoint
 from accel_train.storage.records import Identity
 from accel_train.storage.weights import WeightsInfo, model_tensors
@@ -71,47 +75,6 @@ class RunState:
         """The step as logs, checkpoints and results count it: through all phases."""
         return self.first_step + self.step
 
-    @property
-    def figures(self) -> dict[str, Any]:
-        """`metrics`, by the name that copies of the first loop use."""
-        return self.metrics
-
-
-class Clock:
-    """Training time, which leaves out evaluation and the caller's turn."""
-
-    def __init__(self, watchdog: Watchdog) -> None:
-        self._watchdog = watchdog
-        self._start, self._waited, self._own = time.perf_counter(), 0.0, 0.0
-
-    def lap(self) -> float:
-        start, self._start = self._start, time.perf_counter()
-        return self._start - start
-
-    def add_wait_for_data(self, seconds: float) -> None:
-        self._waited += seconds
-
-    def add_own_work(self, seconds: float) -> None:
-        """Time in which this process waited for no other, from which a slow one shows."""
-        self._own += seconds
-
-    def take_own_work(self) -> float:
-        own, self._own = self._own, 0.0
-        return own
-
-    def take_wait_for_data(self) -> float:
-        waited, self._waited = self._waited, 0.0
-        return waited
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        began = time.perf_counter()
-        try:
-            with self._watchdog.outside_steps():
-                yield
-        finally:
-            self._start += time.perf_counter() - began
-
 
 @dataclass
 class Ending:
@@ -124,6 +87,9 @@ class Ending:
     is_closed: bool = False
     """The caller has closed the generator."""
     is_saved_after_error: bool = False
+    seconds_of_last_step: float = 0.0
+    failure: Exception | None = None
+    """Of this process, like a log that cannot be written. The next checkpoint raises it on all, once that is saved."""
 
     def stop(self, signal: int = 0) -> None:
         self.is_stopping, self.signal = True, self.signal or signal
@@ -149,42 +115,77 @@ class BuiltModel:
     """The absolute path of the run's --init-from."""
     resting: list[str] = field(default_factory=list)
     """The parts that arrived in evaluation mode, and stay in it."""
+    is_for_sizing: bool = False
+    """The model only serves the trials of --micro-batch-size auto."""
     statistics: list[Any] = field(default_factory=list)
     """The model's `Statistic` modules."""
-    sharded_root: nn.Module | None = None
+    unfilled: list[str] = field(default_factory=list)
+    """Frozen parameters from the meta device, which have random values until the first `before_step` fills them."""
+    sharded_root: Root | None = None
     needs_equal_passes: bool = False
     """The model's own backward pass has collectives."""
 
 
+@dataclass(frozen=True)
+class Resumption:
+    """How this launch differs from the one that wrote its checkpoint."""
+
+    edits: tuple[str, ...] = ()
+    """Not accepted: the first steps must show that they are harmless."""
+    is_changed: bool = False
+    """On purpose, so that other steps are no sign of lost state."""
+    is_longer: bool = False
+
+
+class HeldWrites:
+    """A resume that may yet be refused must leave the folder as it is, so what it would write waits here."""
+
+    def __init__(self) -> None:
+        self._waiting: list[Callable[[], object]] | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return self._waiting is not None
+
+    def hold(self) -> None:
+        self._waiting = []
+
+    def do(self, write: Callable[[], object]) -> None:
+        if self._waiting is None:
+            write()
+        else:
+            self._waiting.append(write)
+
+    def release(self) -> None:
+        """Collective."""
+        waiting, self._waiting = self._waiting, None
+        for write in waiting or ():
+            write()
+
+
+class Stage(Enum):
+    BETWEEN_STEPS = "the last step is whole, so an error leaves a state that can be saved"
+    BEGUN = "the loop has taken the step's batch"
+    HAS_GRADIENTS = "it has read the outcome of the passes, and not yet reached its yield"
+
+
+class Stepper(Protocol):
+    """Does what `Run.batches_until_done` and `Run.paused` say. See `lifecycle/stepping.py`."""
+
+    def batches(self) -> Iterator[Sequence[MicroBatch]]: ...
+
+    def paused(self, step: Any) -> AbstractContextManager[None]: ...
+
+
 @dataclass
-class LoopTrace:
-    """What the loop has done in this launch, from which an edit that breaks a promise shows."""
+class Cycle:
+    """How far the loop has come in the current step."""
 
-    prepared: Prepared | None = None
-    """Set by `Checkpoints.restore`."""
-    rollback: Any = None
-    """Set by `NonFiniteGuard`: the buffers and the task's state as they were before this step's forward passes."""
-    read_step: int | None = None
-    """Set by `StepRecord.read`: the latest step whose outcome it has read."""
-    finite_step: int | None = None
-    """Set by `StepRecord.read`: the latest step whose gradients it found finite."""
-    is_between_steps: bool = False
-    """The last step is whole and the next has not begun, so an error leaves a state that can be saved."""
-    failure: Exception | None = None
-    """Of logging, on the main process. The next checkpoint raises it on all, once that is written."""
-    served: set[str] = field(default_factory=set)
-    """The task's younger methods whose part the loop has called."""
-    said: set[str] = field(default_factory=set)
-
-    def is_first(self, remark: str) -> bool:
-        """Whether this is the first occasion for a remark that is made once."""
-        is_new = remark not in self.said
-        self.said.add(remark)
-        return is_new
-
-
-class Stoppable(Protocol):
-    def request_stop(self) -> None: ...
+    stage: Stage = Stage.BETWEEN_STEPS
+    step: int = -1
+    """The step whose batch it took last. `RunState.step` has passed it once that step is counted."""
+    stepper: Stepper | None = None
+    """From `Checkpoints.restore` on."""
 
 
 @dataclass(frozen=True)
@@ -213,28 +214,54 @@ class Run:
     """The one that this launch resumes from."""
     is_finished: bool = False
     """An earlier launch finished it, so there is nothing to do."""
-    names_in_loop: frozenset[str] | None = None
-    """Every name and string in the source of a copied loop; None for the package's own."""
 
     state: RunState = field(default_factory=RunState)
     ending: Ending = field(default_factory=Ending)
     built: BuiltModel = field(default_factory=BuiltModel)
-    trace: LoopTrace = field(default_factory=LoopTrace)
+    cycle: Cycle = field(default_factory=Cycle)
+    resumption: Resumption = field(default_factory=Resumption)
+    writes: HeldWrites = field(default_factory=HeldWrites)
 
-    @property
+    @cached_property
+    def eval_workers(self) -> EvalWorkers:
+        """What loads the evaluation sets."""
+        sets = self.data.val | self.data.test | (self.data.to_predict(self.task) if self.config.eval_only else {})
+        return EvalWorkers(self.task, sets, self.config.workers, self.cleanup)
+
+    @cached_property
+    def feedback(self) -> Feedback:
+        """What the run tells its caller, who may not have asked."""
+        return self.config._call.feedback or Feedback()
+
+    @cached_property
+    def device(self) -> torch.device:
+        """That of the Accelerator, which looks it up anew each time."""
+        return self.accelerator.device
+
+    @cached_property
     def signals(self) -> StopSignals:
         """The stop signals that this process has received."""
         return self.turns.signals
 
-    @property
+    @cached_property
+    def rules(self) -> int:
+        """The defaults and refusals that the run began with."""
+        return self.identity.get("rules", FIRST_RULES)
+
+    @cached_property
+    def is_trial(self) -> bool:
+        """Whether its folder is thrown away."""
+        return self.config._call.is_trial
+
+    @cached_property
     def top(self) -> Path:
         """Where the curves and pictures go: all phases share them."""
-        return self.config._phase.top if self.config._phase else self.folder
+        return self.config._call.phase.top if self.config._call.phase else self.folder
 
-    @property
+    @cached_property
     def phase(self) -> str | None:
         """The name of the phase; None in a run without phases."""
-        return self.config._phase.name if self.config._phase else None
+        return self.config._call.phase.name if self.config._call.phase else None
 
     @property
     def fraction(self) -> float:
@@ -246,84 +273,58 @@ class Run:
 
     @property
     def progress(self) -> Progress:
-        """Where the run stands, as the task sees it."""
+        """The run's progress, as the task sees it."""
         return Progress(self.state.step, self.fraction, self.loader.epoch_at(self.state.step), self.phase)
 
     @property
     def is_trained(self) -> bool:
         """The last step is taken, or the run stopped early."""
-        return self.fraction >= 1 or self.state.stopped_early
+        is_at_end = self.fraction >= 1 if self.total_steps is None else self.state.step >= self.total_steps
+        return is_at_end or self.state.stopped_early
 
     @property
     def is_stopping(self) -> bool:
         """A signal or a request ends this launch, and the same command resumes."""
         return self.ending.is_stopping
 
-    def batches_until_done(self) -> Iterator[list[MicroBatch]]:
+    def batches_until_done(self) -> Iterator[Sequence[MicroBatch]]:
         """Yield this process's micro-batches for each step, until the run is trained or stops."""
-        if (prepared := self.trace.prepared) is None:
+        if self.cycle.stepper is None:
             raise UserError(
                 "The loop takes batches before checkpoints.restore(), so it could not resume. Call that first."
             )
-        steps: Iterator[list[MicroBatch]] = self.cleanup.enter_context(
-            closing(self.loader.steps(self.state.step, self.accelerator.device))
-        )
-        if self.loader.stream is not None and self.state.step and not (self.is_trained or self.is_stopping):
-            # A stream is read again up to where it stood. That is not training time, and a signal ends it at once.
-            steps = itertools.chain([next(steps)], steps)
-        self.peers.wait()
-        self.signals.has_work_to_save = True
-        self.clock.lap()
-        while not (self.is_trained or self.is_stopping):
-            prepared.refuse_latecomers()
-            self.signals.take_back()
-            self.turns.watchdog.begin_step(self.state.logged_step + 1)
-            step, began = self.state.step, time.perf_counter()
-            micro_batches = next(steps)
-            self.clock.add_wait_for_data(time.perf_counter() - began)
-            self.seed("step", step)  # for what an edited loop draws
-            self.trace.is_between_steps = False
-            yield micro_batches
-            if not self.accelerator.sync_gradients:
-                raise UserError(
-                    "The step ended in the middle of an accumulation, so Accelerate passes over optimizer.step(). "
-                    "Enter accelerator.accumulate once per micro-batch, with all models: accumulate(objective, other)."
-                )
-            if self.state.step != step + 1:
-                raise UserError(
-                    f"The loop went from step {step} to step {self.state.step} on one batch. Batches are addressed by "
-                    "step, so a resume would read other data. Raise run.state.step by exactly 1 for each batch: to "
-                    "pass over one, leave out optimizer.step() instead of using `continue`."
-                )
-        self.turns.watchdog.begin_other_work()
+        return self.cycle.stepper.batches()
 
-    @contextmanager
-    def paused(self, step: Stoppable | None = None) -> Iterator[None]:
+    def paused(self, step: Any) -> AbstractContextManager[None]:
         """Give the process to the caller: its time is not training time, and its random numbers are its own.
 
-        If the caller closes the generator, that counts as a request of `step` to stop.
+        If the caller closes the generator, that counts as a request of `step` to stop. Collective.
         """
-        self.trace.is_between_steps |= self.trace.read_step == self.state.step - 1 and step is not None
-        try:
-            with self.clock.paused(), self.turns.callers():
-                yield
-        except GeneratorExit:
-            self.ending.is_closed = True
-            if step is None:
-                raise
-            step.request_stop()
-        finally:
-            self.signals.take_back()
-            self.seed("between steps", self.state.step)
+        assert self.cycle.stepper, "a step has a batch"
+        return self.cycle.stepper.paused(step)
 
     def seed(self, *key: int | str) -> None:
         """Seed every global generator from the run's seed, its phase and this key."""
-        seed_generators(derive_key(self.config.seed, self.phase, *key), self.accelerator.device)
+        seed_generators(derive_key(self.config.seed, self.phase, *key), self.device)
+
+    def let_go(self) -> None:
+        """Drop the links to the parts, which all link back: in a cycle, their tensors would outlive the run."""
+        self.cycle.stepper = self.feedback.run = self.built.left_out = None
 
     def weights_info(self, model: nn.Module, left_out: Mapping[str, str]) -> WeightsInfo:
         """Return the metadata that a weights file of this step carries."""
         shapes = {name: list(tensor.shape) for name, tensor in model_tensors(model).items()}
         resized = {name: self.built.shapes.get(name) for name in shapes if shapes[name] != self.built.shapes.get(name)}
         settings, data_info = self.identity["settings"], dict(self.task.data_info)
-        progress, started_from = asdict(self.progress), self.built.started_from if left_out else None
-        return WeightsInfo(settings, data_info, self.state.logged_step, progress, resized, dict(left_out), started_from)
+        return WeightsInfo(
+            config=settings,
+            data_info=data_info,
+            step=self.state.logged_step,
+            progress=asdict(self.progress),
+            resized=resized,
+            left_out=dict(left_out),
+            started_from=self.built.started_from if left_out else None,
+            rules=self.rules,
+            inherited_seed=self.identity.get("inherited_seed"),
+            code=self.identity.get("code"),
+        )

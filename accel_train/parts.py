@@ -4,27 +4,26 @@ from accel_train.base.batches import to_device
 from accel_train.context import Run
 from accel_train.data.train_loader import MicroBatch
 from accel_train.evaluation.evaluator import ModelEvaluator
-from accel_train.first_loop_parts import Ballot, Evaluator, Optimizers, StepGuard, finish
 from accel_train.lifecycle.cadence import Cadence, Due
 from accel_train.lifecycle.checkpointing import Checkpoints
 from accel_train.lifecycle.finishing import announce_stop, export_model, export_task_files, write_results
 from accel_train.lifecycle.opening import open_run
-from accel_train.model.batch_losses import embed_ahead
 from accel_train.model.building import build_model
 from accel_train.model.ema import Ema
-from accel_train.model.forward_pass import prepare_batch
-from accel_train.model.growth import ModelChanges
-from accel_train.model.objective import wrap_objective
-from accel_train.model.weighing import weigh_terms
-from accel_train.optim.clipping import clip_gradients
 from accel_train.optim.closures import Closure
 from accel_train.optim.combined import build_optimizer
 from accel_train.optim.schedulers import Schedules
 from accel_train.reporting.reporter import Reporter
+from accel_train.training.batch_losses import embed_ahead
+from accel_train.training.clipping import clip_gradients
+from accel_train.training.forward_pass import prepare_batch
 from accel_train.training.gradient_analysis import GradientAnalysis
+from accel_train.training.growth import ModelChanges
 from accel_train.training.guard import NonFiniteGuard
+from accel_train.training.objective import wrap_objective
 from accel_train.training.step_record import StepRecord
 from accel_train.training.step_result import Outcome
+from accel_train.training.weighing import weigh_terms
 
 __all__ = [
     "Cadence",
@@ -56,5 +55,3 @@ __all__ = [
     "wrap_objective",
     "write_results",
 ]
-# For copies of the first released loop.
-__all__ += ["Ballot", "Evaluator", "Optimizers", "StepGuard", "finish"]

@@ -1,9 +1,9 @@
 """The contract between the user's code and the loop."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel_train.base.batches import collate
+from accel_train.base.batches import all_numbers, collate
 from accel_train.media import Media, Viewpoint
 
 
@@ -28,6 +28,10 @@ class Data:
     """What the model takes from the data (bounds, a vocabulary), as JSON values: see `Task.data_info`."""
     batch_sampler: Any = None
     """An iterable of lists of indices into `train`. Each list is one micro-batch; see `--micro-batches`."""
+    predict: Any = None
+    """A dataset without labels. Only `predict_outputs` sees it, and --eval-only writes what that gives."""
+    splits_itself: bool = False
+    """Each stream gives every process and worker its own part, as webdataset's do, so the run splits none again."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,10 @@ class Task:
     """
 
     data_info: Mapping[str, Any] = MappingProxyType({})
-    """`Data.info`, set before `build_model`. It is stored with the weights, so a model is rebuilt without its data."""
+    """`Data.info`, set before `build_model`. It is stored with the weights, so a model is rebuilt without its data.
+
+    During `build_data` it is that of the stored weights that the launch starts from, or empty.
+    """
     helper_models: Mapping[str, Any] = MappingProxyType({})
     """What `build_helpers` gave: frozen, in evaluation mode and on the device."""
 
@@ -83,7 +90,8 @@ class Task:
 
     def summarize(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return `{name: number}` from the `metrics` of a whole set, in the set's order. Default: their means."""
-        return {name: value.double().mean() for name, value in values.items() if isinstance(value, Tensor)}
+        numbers = {name: all_numbers(value) for name, value in values.items()}
+        return {name: value.double().mean() for name, value in numbers.items() if value is not None}
 
     def model_metrics(self, model: Any) -> Mapping[str, Any]:
         """Return metrics of the model as a whole, like its mesh's distance from a true one. Once per validation."""
@@ -128,7 +136,15 @@ class Task:
         return None
 
     def predict_outputs(self, model: Any, batch: Any) -> Mapping[str, Any]:
-        """Return `{name: one tensor per sample}`, which `--eval-only --eval.save-outputs` writes."""
+        """Return `{name: one tensor, number or text per sample}`, for `accel_train.predict` and `Data.predict`."""
+        raise NotImplementedError
+
+    def import_weights(self, path: Path) -> Mapping[str, Tensor]:
+        """Return the model's whole state dict from a file that is neither safetensors nor PyTorch's, like a PLY.
+
+        Its tensors may have other numbers of rows. Without data, as for `view`, it is called before `build_model`,
+        and may fill the empty `self.data_info`.
+        """
         raise NotImplementedError
 
     def export_files(self, model: Any, folder: Path) -> Mapping[str, Media] | None:
@@ -155,30 +171,24 @@ class Task:
         """Take back what `state_dict` gave."""
 
 
-YOUNGER_METHODS = (
-    "after_step",
-    "build_scheduler",
-    "embed",
-    "batch_losses",
-    "export_evaluation",
-    "render_view",
-    "viewpoints",
-)
-"""Tasks were written before these existed, and may have a field or a helper of their own under such a name."""
-
-
 def defines(task: Task, method: str) -> bool:
     """Whether the task has its own version of this method of the contract."""
     return class_defines(type(task), method)  # type: ignore[arg-type]
 
 
+def method_of(task: Task, name: str) -> Callable[..., Any]:
+    """The task's method, or the default one where a field has taken its name."""
+    if name in getattr(task, "__dataclass_fields__", ()):
+        return partial(getattr(Task, name), task)
+    return getattr(task, name)
+
+
 @cache
 def class_defines(cls: type[Task], method: str) -> bool:
-    if getattr(cls, method) is getattr(Task, method):
-        return False
+    """A field of that name is none, and neither is a function that takes other arguments."""
     if method in ("embed", "batch_losses"):
         return _has_contracts_form(cls, "embed") and _has_contracts_form(cls, "batch_losses")
-    return method not in YOUNGER_METHODS or _has_contracts_form(cls, method)
+    return _has_contracts_form(cls, method)
 
 
 def _has_contracts_form(cls: type[Task], method: str) -> bool:

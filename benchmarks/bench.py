@@ -1,6 +1,7 @@
 """Ratios of time and memory, each from loops that take turns within this one run: `make bench`."""
 
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -16,17 +17,18 @@ import torch
 import tyro
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from loops import DEVICE, LOOPS
+from devices import DEVICE, IS_TOY
+from loops import LOOPS, ON_GPUS
 from turns import HandOver, take_turns
 from works import LOG_EVERY, WORKS, Timed, Work
 
 import accel_train
-from accel_train.base.atomic_files import partial_path
+from accel_train.base.files import partial_path
 from accel_train.storage import checkpoints as store
 
 HERE = Path(__file__).parent
 TRAIN = [HERE.parent / "train.py", f"{HERE}/works.py:Work"]
-Part = Literal["steps", "processes", "checkpoint", "start"]
+Part = Literal["steps", "gpu-steps", "processes", "checkpoint", "start"]
 
 
 def compare(title: str, contenders: dict[str, Callable[[Path], dict[str, float]]], rounds: int) -> None:
@@ -49,18 +51,30 @@ def compare(title: str, contenders: dict[str, Callable[[Path], dict[str, float]]
 
 
 def run_loop(loop: str, work: str, folder: Path, hand_over: HandOver) -> None:
-    WORKS[work].steps, Timed.after_stretch = 10**6, hand_over
-    LOOPS[loop](work, folder)
+    def after_stretch(seconds: float) -> None:
+        if DEVICE == "cuda":  # where the time may run out before the summary
+            print(f"    {work}, {loop}: {1000 * seconds:.4g} ms", file=sys.stderr, flush=True)
+        hand_over(seconds)
+
+    WORKS[work].steps, Timed.after_stretch = 10**6, after_stretch
+    multiprocessing.set_start_method("fork", force=True)  # or a DataLoader would spawn its workers
+    if DEVICE == "cuda":
+        torch.set_num_threads(1)  # so many processes start at once
+    (LOOPS | ON_GPUS)[loop](work, folder)
 
 
-def time_per_step(work: str, stretches: int, loops: Sequence[str]) -> None:
-    turns = take_turns({name: partial(run_loop, name, work) for name in loops}, 1 + stretches)
-    taken = {name: seconds[1:] for name, seconds in turns.items()}  # the first stretch only warms up
+def time_per_step(work: str, stretches: int, loops: Sequence[str]) -> bool:
+    """Returns whether every loop has run."""
+    turns = take_turns({name: partial(run_loop, name, work) for name in loops}, 1 + stretches, start_together=True)
+    taken = {name: seconds[1:] for name, seconds in turns.items() if len(seconds) > stretches}
     print(f"\n{work}: median time per step on {DEVICE}; and the median and quartiles of the turns' ratios")
-    first = next(iter(taken.values()))
+    first = next(iter(taken.values()), [])
     for name, own in taken.items():
         low, middle, high = statistics.quantiles(a / b for a, b in zip(own, first, strict=True))
         print(f"  {name:32}{1000 * statistics.median(own):9.4g} ms   {middle:.2f}× ({low:.2f}–{high:.2f})", flush=True)
+    if failed := [name for name in loops if name not in taken]:
+        print(f"  failed: {', '.join(failed)}", flush=True)
+    return not failed
 
 
 def on_processes(processes: int, flags: str, folder: Path) -> dict[str, float]:
@@ -164,15 +178,19 @@ def start_up(rounds: int) -> None:
 def bench(
     parts: tuple[Part, ...] = ("steps", "processes", "checkpoint", "start"),
     rounds: int = 7,
-    loops: tuple[str, ...] = tuple(LOOPS),
+    loops: tuple[str, ...] = (),
+    works: tuple[str, ...] = (),
 ) -> None:
-    if "steps" in parts:
-        time_per_step("mlp", 15 * rounds, loops)
-        time_per_step("mlp-tensors", 15 * rounds, loops)
-        time_per_step("transformer", 3 * rounds, loops)
+    """Without `loops` or `works`, it takes all that suit the part."""
+    have_run = []
+    for work in (works or ("mlp", "mlp-tensors", "transformer")) if "steps" in parts else ():
+        have_run.append(time_per_step(work, (15 if "mlp" in work else 3) * rounds, loops or list(LOOPS)))
+    for work in (works or ("mlp", "poser", "gpt2", "resnet")) if "gpu-steps" in parts else ():
+        have_run.append(time_per_step(work, 2 if IS_TOY else 4, loops or [*LOOPS, *ON_GPUS]))
     for part, function in {"processes": two_processes, "checkpoint": checkpoint_stall, "start": start_up}.items():
         if part in parts:
             function(rounds)
+    sys.exit(not all(have_run))
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ import multiprocessing
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+import psutil
 from tqdm import tqdm
 
 HandOver = Callable[[Any], None]
@@ -16,9 +17,13 @@ HandOver = Callable[[Any], None]
 Contender = Callable[[Path, HandOver], None]
 
 
-def take_turns(contenders: dict[str, Contender], turns: int) -> dict[str, list[Any]]:
-    """Each one's figures, turn by turn. The first turn includes its start, and after the last it is killed."""
-    context, pipes, taken = multiprocessing.get_context("spawn"), {}, {}
+def take_turns(contenders: dict[str, Contender], turns: int, start_together: bool = False) -> dict[str, list[Any]]:
+    """Each one's figures, turn by turn. The first turn includes its start, and after the last it is killed.
+
+    With `start_together`, the first turns overlap, and so only warm up. One that fails has fewer figures.
+    """
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    taken: dict[str, list[Any]] = {name: [] for name in contenders}
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         for name, contender in contenders.items():
             pipes[name], theirs = context.Pipe()
@@ -26,13 +31,22 @@ def take_turns(contenders: dict[str, Contender], turns: int) -> dict[str, list[A
             process.start()
             theirs.close()
             stack.callback(process.join)
-            stack.callback(process.kill)
-            taken[name] = [pipes[name].recv()]
-        for _ in range(turns - 1):
+            stack.callback(kill_with_children, process.pid)
+            pipes[name].poll(0 if start_together else None)
+        for turn in range(turns):
             for name, pipe in pipes.items():
-                pipe.send(None)
-                taken[name].append(pipe.recv())
+                with suppress(EOFError, OSError):  # it has printed why
+                    if turn:
+                        pipe.send(None)
+                    taken[name].append(pipe.recv())
     return taken
+
+
+def kill_with_children(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for member in [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]:
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
 
 
 def _contend(contender: Contender, folder: Path, pipe: Connection) -> None:

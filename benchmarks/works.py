@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from devices import IS_TOY, wait
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -18,7 +19,7 @@ LR, LOG_EVERY, WARM_UP = 1e-3, 50, 3
 class Timed(nn.Module):
     """Notes when each training pass begins, so that all loops are timed alike, from outside."""
 
-    stretch = 100
+    stretch, workers, in_bf16 = 100, 0, False
     after_stretch = None
     """Gets the seconds per step of each stretch, and returns when it is this loop's turn again."""
 
@@ -27,11 +28,18 @@ class Timed(nn.Module):
         self.starts = []
 
     def forward(self, x, y):
-        self.starts.append(time.perf_counter())
-        if Timed.after_stretch and len(self.starts) > WARM_UP + self.stretch:
-            Timed.after_stretch((self.starts[-1] - self.starts[WARM_UP]) / self.stretch)
-            self.starts = []
+        self.note_step()
         return {"loss": self.loss(x, y)}
+
+    def note_step(self):
+        warm_up, stretch = (1, 1) if IS_TOY else (WARM_UP + 2 * self.workers, self.stretch)  # workers load ahead
+        if Timed.after_stretch and len(self.starts) in (warm_up, warm_up + stretch):
+            wait()
+        self.starts.append(time.perf_counter())
+        if Timed.after_stretch and len(self.starts) > warm_up + stretch:
+            torch.cuda.empty_cache()
+            Timed.after_stretch((self.starts[-1] - self.starts[warm_up]) / stretch)
+            self.starts = []
 
 
 class Mlp(Timed):
@@ -65,7 +73,85 @@ class Transformer(Timed):
         return F.cross_entropy(self.head(self.blocks(self.embed(x))).flatten(0, 1), y.flatten())
 
 
-WORKS = {"mlp": Mlp, "mlp-tensors": Mlp, "transformer": Transformer}
+class Poser(Timed):
+    """Of a motion model's size, 5 million parameters, with dropout. A GPU mostly waits for its kernels' launches."""
+
+    batch_size, steps, stretch, in_bf16 = 32, 130, 50, True
+
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.TransformerEncoderLayer(256, 8, 1024, batch_first=True, norm_first=True) for _ in range(6))
+        self.layers = nn.Sequential(nn.Linear(72, 256), *blocks, nn.Linear(256, 144))
+
+    @staticmethod
+    def tensors():
+        return torch.randn(1024, 64, 72), torch.randn(1024, 64, 144)
+
+    def loss(self, x, y):
+        return F.mse_loss(self.layers(x).float(), y)
+
+
+class CausalBlock(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.to_heads = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.from_heads = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        queries, keys, values = self.to_heads(x).unflatten(2, (3, 12, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+        x = x + self.from_heads(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class Gpt2(Timed):
+    """GPT-2's 124 million parameters. The library's own would wait for the device, and could not become a graph."""
+
+    batch_size, steps, stretch, in_bf16 = 4, 130, 15, True
+    words, length, width, depth = (64, 8, 24, 1) if IS_TOY else (50304, 1024, 768, 12)
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.places = (
+            nn.Embedding(self.words, self.width),
+            nn.Parameter(torch.zeros(self.length, self.width)),
+        )
+        self.blocks = nn.Sequential(*(CausalBlock(self.width) for _ in range(self.depth)), nn.LayerNorm(self.width))
+        nn.init.normal_(self.embed.weight, std=0.02)
+
+    @classmethod
+    def tensors(cls):
+        return torch.randint(cls.words, (2, 1024, cls.length)).unbind()
+
+    def loss(self, x, y):
+        logits = F.linear(self.blocks(self.embed(x) + self.places), self.embed.weight)
+        return F.cross_entropy(logits.flatten(0, 1), y.flatten())
+
+
+class ResNet50(Timed):
+    batch_size, steps, stretch, in_bf16, workers = 4 if IS_TOY else 64, 130, 15, True, 0 if IS_TOY else 4
+
+    def __init__(self):
+        from transformers import ResNetConfig, ResNetForImageClassification
+
+        super().__init__()
+        sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]} if IS_TOY else {}
+        self.net = ResNetForImageClassification(ResNetConfig(num_labels=1000, **sizes))
+        self.net.to(memory_format=torch.channels_last)
+
+    @staticmethod
+    def tensors():
+        side = 16 if IS_TOY else 224
+        return torch.randn(1, 3, side, side).expand(2**15, -1, -1, -1), torch.randint(1000, (2**15,))
+
+    def loss(self, x, y):
+        return F.cross_entropy(self.net(x.contiguous(memory_format=torch.channels_last)).logits, y)
+
+
+WORKS = {"mlp": Mlp, "mlp-tensors": Mlp, "transformer": Transformer, "poser": Poser, "gpt2": Gpt2, "resnet": ResNet50}
 
 
 class Samples:
@@ -114,6 +200,8 @@ class Work(accel_train.Task):
         return {
             "steps": work.steps,
             "batch_size": work.batch_size,
+            "workers": work.workers,
+            "precision": "bf16" if work.in_bf16 else "no",
             "optim.lr": LR,
             "log": log,
             "checkpoint.every": None,

@@ -4,10 +4,9 @@ import ast
 import dataclasses
 import inspect
 import itertools
-import re
 
 import accel_train
-from accel_train import first_loop_parts, loop, parts
+from accel_train import parts
 
 HEAD = """# Reference
 
@@ -15,12 +14,40 @@ Written from the docstrings by `make docs`. These names, the [flags](flags.md) a
 the public API, and keep working in later releases. Everything else may change."""
 
 ON_OTHER_PAGES = {"Config", "Task", "Media", "Image", "Video", "Figure", "Mesh", "Text", "Data", "Progress"}
-MEMBERS_FOR_EDITS = {
-    "Run": {"accelerator", "config", "task", "folder", "peers", "seed"},
-    "Outcome": {"loss", "norms", "is_finite"},
-    "MicroBatch": {"number", "batch", "samples"},
-    "Reporter": {"log_media"},
+PARTS = {
+    "open_run": [],
+    "build_model": [],
+    "wrap_objective": [],
+    "build_optimizer": [],
+    "Schedules": ["apply", "step_on_plateau"],
+    "Ema": ["update"],
+    "ModelChanges": ["before_step", "carry_over", "after_step"],
+    "NonFiniteGuard": ["begin", "skip"],
+    "GradientAnalysis": ["measure_step"],
+    "Reporter": ["section", "add", "log_training", "log", "log_gradients", "log_media"],
+    "ModelEvaluator": ["validate", "keep_if_best", "test", "visualize", "visualize_training"],
+    "Checkpoints": ["restore", "save", "wait"],
+    "Cadence": ["at_start", "agree"],
+    "MicroBatch": ["number", "batch", "samples"],
+    "Outcome": ["loss", "norms", "is_finite", "last_batch", "should_apply", "as_step"],
+    "weigh_terms": [],
+    "embed_ahead": [],
+    "StepRecord": ["add", "read"],
+    "prepare_batch": [],
+    "clip_gradients": [],
+    "Due": ["log", "validate", "is_extra", "visualize", "visualize_training", "test", "save"],
+    "Closure": [],
+    "announce_stop": [],
+    "export_model": [],
+    "export_task_files": [],
+    "write_results": [],
+    "Run": [
+        *("task", "config", "accelerator", "peers", "folder", "is_finished", "state", "progress"),
+        *("is_trained", "is_stopping", "batches_until_done", "paused", "seed"),
+    ],
+    "to_device": [],
 }
+"""Each part with the members that a loop may use, in the loop's order."""
 
 
 def text_of(docstring):
@@ -66,14 +93,8 @@ def page():
     for name in sorted(set(accel_train.__all__) - ON_OTHER_PAGES, key=lambda name: (name[0].isupper(), name)):
         lines += entry(name, getattr(accel_train, name), lambda member: not member.startswith("_"))
     lines.append("\n## The parts\n\nFrom `accel_train.parts`, in the order of [the loop](loop.md).")
-    source = inspect.getsource(loop.train)
-    used, older = set(re.findall(r"\.(\w+)", source)), []
-    for name in sorted(parts.__all__, key=lambda name: (re.search(rf"\b{name}\b|\Z", source).start(), name)):
-        if getattr(parts, name).__module__ == first_loop_parts.__name__:
-            older.append(f"`{name}`")
-        else:
-            lines += entry(name, getattr(parts, name), (used | MEMBERS_FOR_EDITS.get(name, set())).__contains__)
-    lines.append(f"\n{', '.join(older)} are there for [older copies](loop.md#older-copies).")
+    for name in sorted(parts.__all__, key=list(PARTS).index):
+        lines += entry(name, getattr(parts, name), PARTS[name].__contains__)
     return "\n".join(lines) + "\n"
 
 

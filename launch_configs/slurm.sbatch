@@ -30,6 +30,7 @@ status=$?
 # 138 without the file is SIGUSR1 before the run had begun.
 if [ -e "$ACCEL_TRAIN_REQUEUE_MARKER" ] || [ "$status" -eq 138 ]; then
   rm -f "$ACCEL_TRAIN_REQUEUE_MARKER"
-  scontrol requeue "$SLURM_JOB_ID"
+  # One element of an array has the whole array's id.
+  scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 fi
 exit "$status"

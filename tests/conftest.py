@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -21,6 +22,7 @@ if not torch.cuda.is_available():
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each full collection goes through all that was imported
     # Near the end, a slow test would leave the other test worker idle.
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
@@ -33,3 +35,9 @@ def out(tmp_path):
 @pytest.fixture
 def other(tmp_path):
     return tmp_path / "other"
+
+
+def pytest_runtest_logreport(report):
+    """pytest itself gives the causes of failures and skips only at its end."""
+    if not report.passed and os.environ.get("MAY_BE_CUT_SHORT") and "PYTEST_XDIST_WORKER" not in os.environ:
+        print(f"\n{report.longrepr[2] if report.skipped else report.longreprtext[-3000:]}", flush=True)

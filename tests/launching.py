@@ -1,5 +1,6 @@
 """Run the product: in this process where a real one adds nothing, else as real processes."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -69,6 +70,7 @@ def forked_launcher(config, *options):
 
 
 def _run_script(arguments, environment, log, folder, file_limit):
+    gc.freeze()  # a full collection would copy every page of the server's imports
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
@@ -138,7 +140,13 @@ class Job:
                 ]
             return
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(processes)}
-        ranks = [shared | {"RANK": str(n), "LOCAL_RANK": str(n)} for n in range(processes)]
+        # NCCL takes two processes on one GPU only if it believes them to be on two machines.
+        shared |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        is_gpu_shared = torch.cuda.device_count() == 1 or environment.get("CUDA_VISIBLE_DEVICES", ",").count(",") == 0
+        ranks = [
+            shared | {"RANK": str(n), "LOCAL_RANK": str(n)} | ({"NCCL_HOSTID": f"host-{n}"} if is_gpu_shared else {})
+            for n in range(processes)
+        ]
         places = [{}] if via or processes == 1 else ranks
         self.processes = [Forked(arguments, environment | place, self.log, os.getcwd(), file_limit) for place in places]
 

@@ -4,13 +4,19 @@ import re
 import runpy
 import textwrap
 
-from launching import ROOT
+from launching import FIXTURES, ROOT
 
 SOURCE = (ROOT / "accel_train" / "loop.py").read_text()
-EDITS = dict(
-    re.findall(r"### ([^\n]*)\n(?:(?!###).)*?```diff\n(.*?)```", (ROOT / "docs" / "loop.md").read_text(), re.S)
-)
-"""The diffs of the docs, by their titles."""
+RELEASED_SOURCE = (FIXTURES / "released" / "loop.py").read_text()
+
+
+def edits_on(page):
+    """The diffs of a page, by their titles."""
+    return dict(re.findall(r"### ([^\n]*)\n(?:(?!###).)*?```diff\n(.*?)```", page.read_text(), re.S))
+
+
+EDITS = edits_on(ROOT / "docs" / "loop.md")
+RELEASED_EDITS = edits_on(FIXTURES / "released" / "edits.md")
 
 
 def patched(source, diff):

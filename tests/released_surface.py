@@ -14,6 +14,7 @@ import accel_train.parts
 
 RECIPES = {
     "radiance": "Radiance",
+    "splat": "Splat",
     "surface": "Surface",
     "sdf": "Sdf",
     "multiview": "Multiview",

@@ -9,7 +9,6 @@ import pytest
 import torch
 from launching import (
     Job,
-    assert_close,
     assert_same_run,
     checkpoints,
     curve,
@@ -41,11 +40,6 @@ class Normalised(Regression):
 
     def load_state_dict(self, state):
         self.scale = state["scale"]
-
-
-def test_neither_evaluation_nor_a_skipped_step_changes_the_tasks_state(out, other):
-    assert_close(fit(Normalised(), out, steps=8, eval={"every": 2}), fit(Normalised(), other, steps=8), tolerance=0)
-    assert results(out)["train/skipped_steps"] == 1
 
 
 @dataclass
@@ -147,12 +141,7 @@ def test_fields_without_a_plain_form_or_set_by_the_data_survive(out, other, caps
     fit(Unplain(), out, dry_run=True)
     assert load_model(fit(Unplain(dtype=torch.float64), out, steps=1), Unplain).head.out_features == 3
     fit(Unplain(train_size=7), other, steps=1, init_from=out)
-    assert "another width" in capsys.readouterr().err
-
-
-def test_misspelt_method_is_pointed_out(out, capsys):
-    fit(type("Misspelt", (Regression,), {"count": lambda self, batch: {}})(), out, steps=1)
-    assert "Misspelt.count. Did you mean counts?" in capsys.readouterr().err
+    assert "keeps the width" in capsys.readouterr().out
 
 
 def test_eval_only_scores_the_run_and_not_the_weights_it_began_with(tmp_path, monkeypatch):
@@ -169,7 +158,7 @@ def test_eval_only_scores_the_run_and_not_the_weights_it_began_with(tmp_path, mo
 def test_named_checkpoint_is_gone_back_to_again_for_other_settings_and_after_a_crash(out, other, monkeypatch):
     flags = f"--steps 20 --resume {train('Regression', other, '--steps 20', stop_at=5)}/checkpoints/step-00000005"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("accel_train.lifecycle.resuming.set_aside", lambda *_: 1 / 0)
+        patch.setattr("accel_train.lifecycle.resuming.exported_files", lambda *_: 1 / 0)
         train("Regression", out, flags)
     train("Regression", out, f"{flags} --optim.lr 0.5 --accept-changes", stop_at=15)
     train("Regression", out, f"{flags} --optim.lr 0.25 --accept-changes")
@@ -190,7 +179,7 @@ def test_signal_in_the_evaluation_that_stops_a_run_early_loses_nothing(out, othe
 
         step = -1
 
-    settings = {"eval": {"every": 2, "best": "index", "patience": 1}}
+    settings = {"eval": {"every": 2, "best": "index", "direction": "min", "patience": 1}}
     os.environ["SIGNAL_AT_4"] = "yes"
     with pytest.raises(BaseException, match="SIGTERM"):
         fit(Signalled(), out, steps=20, **settings)

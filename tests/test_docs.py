@@ -24,6 +24,7 @@ from accel_train.workflows.phase_plan import plan_phases
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAGS_OF_OTHER_PROGRAMS = {
     *("--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--gradient-noise", "--parts", "--turns"),
+    *("--count", "--first-seed"),
     *(flag_name(name) for command in (poses, render, replay, view) for name in inspect.signature(command).parameters),
 }
 
@@ -32,7 +33,7 @@ def blocks(language, pages=PAGES):
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
-@pytest.mark.parametrize("name", ["flags", "reference"])
+@pytest.mark.parametrize("name", ["flags", "reference", "refused"])
 def test_written_page_is_up_to_date(name):
     assert (ROOT / "docs" / f"{name}.md").read_text() == runpy.run_path(ROOT / "docs" / f"make_{name}.py")["page"]()
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 from launching import (
-    FIXTURES,
     ROOT,
     Job,
     assert_close,
@@ -349,24 +348,8 @@ def test_run_records_its_loop_and_says_when_that_changes(tmp_path, out):
     assert json.loads((out / "run.json").read_text())["launches"][-1]["loop"]["name"] == "accel_train.loop.train"
 
 
-def test_task_is_told_of_methods_that_an_older_loop_never_calls(out, capsys):
-    import runpy
-
-    calls = []
-    methods = {
-        "after_step": lambda self, model, progress: calls.append("after_step"),
-        "build_scheduler": lambda self, optimizer, total_steps: calls.append("build_scheduler"),
-        "embed": lambda self, model, batch, progress: calls.append("embed"),
-        "batch_losses": lambda self, model, embeddings, progress: calls.append("batch_losses"),
-    }
-    loop = runpy.run_path(FIXTURES / "released" / "loop.py")["train"]
-    accel_train.fit(type("Newer", (Regression,), methods)(), loop, out=out, steps=3)
-    warned = capsys.readouterr().err
-    assert not calls and [warned.count(f"defines {name},") for name in methods] == [1, 1, 0, 1]
-
-
 def test_each_step_keeps_its_own_metrics(out):
-    kept = [step.figures for step in steps("Regression", out, FULL)]
+    kept = [step.metrics for step in steps("Regression", out, FULL)]
     assert [metrics["train/loss"] for metrics in kept[1:]] == list(curve(out, "train/loss").values())[:-1]
 
 

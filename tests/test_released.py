@@ -1,4 +1,4 @@
-"""What commit a8ed3a5 released keeps working: its names, flags, loop and run folders."""
+"""What commit 8532b80 released keeps working: its names, flags and loop. So do the run folders of every release."""
 
 import json
 import runpy
@@ -7,11 +7,20 @@ import shutil
 import pytest
 import released_surface
 from launching import FIXTURES, Job, assert_close, assert_same_run, curve, results, train, weights
+from loop_edits import EDITS, RELEASED_EDITS, RELEASED_SOURCE, SOURCE, patched
 
 import accel_train
+from accel_train.commands.flags import parse_command
+from accel_train.commands.new import new
+from accel_train.commands.replay import replay
+from accel_train.config.task_lookup import _import_file
 
 RELEASED = json.loads((FIXTURES / "released" / "surface.json").read_text())
 RELEASED_LOOP = runpy.run_path(FIXTURES / "released" / "loop.py")["train"]
+CHANGED_DEFAULTS = {"--track.artifacts"}
+"""Each has its row in docs/upgrading.md."""
+MADE_BY_PARTS = {f"accel_train.parts:{name}" for name in ("Run", "MicroBatch")}
+"""The docs show their attributes, and no call."""
 BUSY = (
     "--steps 14 --batch-size 16 --micro-batch-size 4 --task.dropout 0.2 --task.noise 0.1 --task.test-size 5 "
     "--ema-decay 0.9 --optim.schedule cosine --optim.warmup 2 --log.every 3 --eval.every 4 --eval.at-start "
@@ -23,7 +32,7 @@ def test_every_released_name_is_still_exported():
     assert set(RELEASED["names"]) <= set(accel_train.__all__)
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
+@pytest.mark.parametrize("name", sorted(RELEASED["signatures"].keys() - MADE_BY_PARTS))
 def test_released_call_still_binds(name):
     """The same parameters in the same places, and any new one is optional."""
     then, now = RELEASED["signatures"][name].split(), released_surface.parameters(released_surface.find(name))
@@ -34,7 +43,8 @@ def test_released_call_still_binds(name):
 
 
 def test_every_released_flag_keeps_its_default():
-    assert RELEASED["flags"].items() <= released_surface.flags().items()
+    now = released_surface.flags()
+    assert {flag for flag, default in RELEASED["flags"].items() if now[flag] != default} == CHANGED_DEFAULTS
 
 
 @pytest.mark.parametrize(
@@ -80,7 +90,52 @@ def test_run_of_format_1_loads_as_a_model(kind):
     assert accel_train.load_model(FIXTURES / f"run-format-1-{kind}", Measured).head.weight.shape == (3, 4)
 
 
-def test_unfinished_run_of_format_2_ends_on_the_weights_of_its_release(out):
-    shutil.copytree(FIXTURES / "run-format-2", out)
-    train("Scheduled", out, f"--config {out}/config.yaml")
-    assert_close(out, weights(FIXTURES, "run-format-2-final.safetensors"))
+@pytest.mark.parametrize("title", RELEASED_EDITS)
+def test_released_loop_with_an_edit_of_its_docs_resumes_to_the_run_of_todays_loop(tmp_path, out, other, title):
+    new(tmp_path / "project")
+    flags = "--steps 9 --micro-batch-size 16 --eval.every 4 --log.every 1 --optim.lr 0.05"
+    flags += " --gradient-noise 0.1" if "flags" in title else ""
+
+    def run(folder, source, stop_at=None):
+        (file := tmp_path / f"loop_of_{folder.name}.py").write_text(source)
+        loop = _import_file(file).train
+        words = [f"{tmp_path}/project/task.py", "--out", str(folder), *flags.split()]
+        for step in accel_train.run(*parse_command(words, "radiance", lambda _: loop), loop):
+            if step.step == stop_at:
+                step.request_stop()
+
+    for stop_at in (5, None):
+        run(out, patched(RELEASED_SOURCE, RELEASED_EDITS[title]), stop_at)
+    run(other, patched(SOURCE, EDITS[title]))
+    assert_same_run(out, other)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "processes"),
+    [
+        ("run-format-2", "Scheduled", 1),
+        ("run-format-2-scheduler", "Scheduled", 1),
+        ("run-format-2-sharded", "Measured", 2),
+        ("run-format-2-sharded", "Measured", 1),
+        ("run-format-2-splats", "splat", 1),
+        # Its groups do not add up, in its second phase either, and its best metric has a name that tells nothing.
+        ("run-format-2-groups", "Measured", 1),
+    ],
+)
+def test_unfinished_run_of_format_2_ends_on_the_weights_of_its_release(out, name, task, processes):
+    shutil.copytree(FIXTURES / name, out)
+    output = Job(task, out, f"--config {out}/config.yaml", processes).succeed().output
+    assert "Resuming" in output
+    assert "accepted" not in output
+    assert not (out / "set-aside").exists()
+    assert_close(out, weights(FIXTURES, f"{name}-final.safetensors"), 1e-3 if task == "splat" else 1e-5)
+
+
+def test_older_run_thins_out_its_own_checkpoints_and_replays_with_its_own_groups(out, capsys):
+    shutil.copytree(FIXTURES / "run-format-2-groups", out)
+    train("Measured", out, f"--config {out}/config.yaml")
+    assert not (out / "phases" / "warm" / "checkpoints" / "step-00000005").exists()
+    shutil.rmtree(out / "phases" / "tune" / "checkpoints")
+    capsys.readouterr()
+    replay(out, 12, task=f"{FIXTURES.parent}/tasks.py:Measured")
+    assert "exactly" in capsys.readouterr().out

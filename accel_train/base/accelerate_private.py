@@ -16,3 +16,9 @@ def given_to(accelerator: Accelerator, kind: Kind) -> list[Any]:
 def shared_state(cls: type[AcceleratorState | GradientState | PartialState]) -> dict[str, Any]:
     """The one dict that all instances of the class share, in the whole process."""
     return cls._shared_state
+
+
+def forget_autocast(model: Any) -> None:
+    """`prepare` keeps bound methods on the model. In that reference cycle, it would wait for a full collection."""
+    for name in ("forward", "_original_forward"):
+        vars(model).pop(name, None)

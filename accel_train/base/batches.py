@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,12 @@ def _stack(values: list[Any], path: str) -> Any:
 
 def collate(samples: list[Any]) -> Any:
     """Stack tensors, arrays and numbers; gather strings and other objects in lists."""
+    first = samples[0]
+    if type(first) is dict and set(map(type, first.values())) == {Tensor} and set(map(len, samples)) == {len(first)}:
+        try:  # the usual sample, a dict of tensors, in half the time
+            return {key: torch.stack(list(map(itemgetter(key), samples))) for key in first}
+        except (TypeError, KeyError, RuntimeError):
+            pass
     return _walk(samples, _stack, lambda value: False, "sample")
 
 
@@ -151,6 +158,8 @@ def leaves_of(tree: Any) -> list[Any]:
 
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move a nested batch to the device. An object with a `to` of its own moves itself."""
+    if type(batch) is dict and set(map(type, batch.values())) == {Tensor}:  # the usual batch, without the walk
+        return {key: value.to(device, non_blocking=device.type == "cuda") for key, value in batch.items()}
 
     def move(values: list[Any], path: str) -> Any:
         value = values[0]
@@ -189,3 +198,22 @@ def some_samples(batch: Any, rows: slice, batch_size: int) -> Any:
         return value[rows] if is_per_sample and len(value) == batch_size else value
 
     return _walk([batch], cut, _is_list_of_objects, "")
+
+
+def all_numbers(values: Any) -> Tensor | None:
+    """One value per sample as one tensor, also where each has its own length, like a text's tokens. None for names."""
+    if isinstance(values, Tensor):
+        return values
+    leaves = [leaf for leaf in leaves_of(list(values)) if leaf is not None]
+    if (
+        not leaves
+        or any(isinstance(value, Mapping) for value in values)
+        or not all(_is_numeric(leaf) for leaf in leaves)
+    ):
+        return None
+    return torch.cat([torch.as_tensor(leaf, dtype=torch.float64, device="cpu").reshape(-1) for leaf in leaves])
+
+
+def _is_numeric(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return is_array or isinstance(value, Tensor | int | float)

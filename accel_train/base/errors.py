@@ -6,9 +6,16 @@ import signal
 from collections.abc import Iterable
 from types import ModuleType
 
+ONCE = {"is_said_once": True}
+"""As `extra` of a log call: a launch leaves out any later line with the same text."""
+
 
 class UserError(Exception):
-    """A mistake or a fault that the user can mend. The message names the file or flag, the cause and the fix."""
+    """A mistake or a fault that the user can fix. The message names the file or flag, the cause and the fix."""
+
+
+class StateLost(UserError):
+    """The run's state is no longer one that it should have, so nothing is saved on the way out."""
 
 
 class Interrupted(BaseException):
@@ -46,3 +53,9 @@ def import_extra(module: str, extra: str, needed_for: str) -> ModuleType:
             f"{needed_for} needs the package {error.name or module}, which is not installed. "
             f'Install it with: pip install "accel-train[{extra}]"'
         ) from error
+
+
+def counted(number: int, noun: str) -> str:
+    """Like `1 process` and `2 processes`."""
+    ending = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}{ending}"

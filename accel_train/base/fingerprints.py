@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from accel_train.base.torch_private import buffers_of, is_persistent
 
 MAX_DEPTH, MAX_ITEMS, MAX_VALUES = 6, 200, 1000
+PRIVATE_GENERATOR = " (a private generator)"
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -22,9 +23,9 @@ def fingerprints(**roots: Any) -> dict[str, Any]:
 
 def _walk(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
     if isinstance(value, torch.Generator):
-        yield f"{path} (a private generator)", hash(bytes(value.get_state().tolist()))
+        yield path + PRIVATE_GENERATOR, hash(bytes(value.get_state().tolist()))
     elif isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
-        yield f"{path} (a private generator)", repr(copy.deepcopy(value).random())
+        yield path + PRIVATE_GENERATOR, repr(copy.deepcopy(value).random())
     elif isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.layout == torch.strided):
         yield path, repr(value.reshape(-1)[:MAX_VALUES].tolist())
     elif isinstance(value, bool | int | float | str | None):
@@ -44,3 +45,11 @@ def _members(value: Any) -> dict[Any, Any]:
     if isinstance(value, dict):
         return value
     return vars(value) if hasattr(value, "__dict__") and not callable(value) else {}
+
+
+def sum_of_bits(tensor: Tensor) -> Tensor:
+    """A quick fingerprint of this process's part of a tensor, which stays on its device."""
+    own = tensor.detach()
+    own = (own.to_local() if hasattr(own, "to_local") else own).contiguous().view(-1)
+    words = own.view(torch.int32 if tensor.element_size() >= 4 else torch.uint8)
+    return words.sum(dtype=torch.int32)  # which wraps around, and needs no wider copy

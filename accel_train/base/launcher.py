@@ -1,10 +1,25 @@
 """The process that launched this one. Imported before torch, so that it sees the launcher while that still lives."""
 
 import os
+import sys
 
 import psutil
 
+if sys.platform == "win32":  # here, since this is the package's first import
+    raise ImportError(
+        "accel-train needs POSIX signals and file locks. On Windows, run it in WSL; or use Linux or macOS."
+    )
+
 PARENT_AT_START = os.getppid()
+
+
+def _note_parent() -> None:
+    """`notebook_launcher` forks its processes after this module was imported."""
+    global PARENT_AT_START
+    PARENT_AT_START = os.getppid()
+
+
+os.register_at_fork(after_in_child=_note_parent)
 
 
 def is_launched() -> bool:

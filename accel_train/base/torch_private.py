@@ -1,6 +1,8 @@
 """The private names of torch that we use, for lack of public ones. `tests/base/test_private_names.py` tests each."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,6 +11,14 @@ from torch import Tensor, nn
 from torch._utils import ExceptionWrapper as ExceptionWrapper
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+AUTOGRAD_COMPILER = torch._functorch.config
+"""The settings of torch.compile's autograd stage."""
+
+
+def members_of(module: nn.Module) -> list[Any]:
+    """The module's own tables of parameters and of children."""
+    return [module._parameters, module._modules]
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
@@ -33,14 +43,6 @@ def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def caches_autograd_graphs() -> bool:
-    return torch._functorch.config.enable_autograd_cache
-
-
-def cache_autograd_graphs(is_on: bool) -> None:
-    torch._functorch.config.enable_autograd_cache = is_on
-
-
 def default_store() -> Any:
     """The key-value store of the default process group."""
     return torch.distributed.distributed_c10d._get_default_store()
@@ -54,24 +56,19 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
 
 def fused_adam(group: dict[str, Any], gradients: list[Any], states: list[dict[str, Any]], one: Tensor | int) -> None:
     """One step of Adam's fused kernel, on parameters of one device and dtype that all have a gradient and state."""
-    means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+    means, squares, steps = map(list, zip(*map(itemgetter("exp_avg", "exp_avg_sq", "step"), states), strict=True))
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad")}
     beta1, beta2 = group["betas"]
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         torch._foreach_add_(steps, one)
         kernel(group["params"], gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
 
 class ChecksItsOwnGradients:
-    """A mix-in for optimizers. `GradScaler.step` waits for the device to look for infinities, unless told not to."""
+    """A mix-in for optimizers: `GradScaler.step` sets their `found_inf` and `grad_scale`, and does not wait itself."""
 
-    def are_gradients_checked(self) -> bool:
-        raise NotImplementedError
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        return self.are_gradients_checked()
+    _step_supports_amp_scaling = True
 
 
 def write_count(tensor: Tensor) -> int:
@@ -108,3 +105,33 @@ def drop_weak_references(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module._flat_weight_refs = [None] * len(module._flat_weight_refs)
+
+
+def keep_caches_out_of_ddp(root: nn.Module) -> None:
+    """DDP would broadcast non-persistent buffers too, whose sizes may follow each process's own inputs."""
+    root._ddp_params_and_buffers_to_ignore = [  # type: ignore[assignment]
+        f"{path}.{name}" for path, module in root.named_modules() for name in module._non_persistent_buffers_set
+    ]
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def attach_hooks_again(tensor: Tensor) -> None:
+    """After `swap_tensors`, the object still lists them, and autograd no longer calls them."""
+    if tensor._backward_hooks:
+        tensor._backward_hooks = tensor._backward_hooks
+
+
+def faithful_compilation() -> AbstractContextManager[Any]:
+    """Within it, compiled code sees a hook that is added later, and draws from NumPy's own generator."""
+    import torch._dynamo
+
+    return torch._dynamo.config.patch(skip_nnmodule_hook_guards=False, use_numpy_random_stream=True)
+
+
+def tell_worker_info(number: int, count: int, dataset: Any) -> None:
+    """In a loader worker: what `get_worker_info` gives from here on."""
+    workers = torch.utils.data._utils.worker
+    workers._worker_info = workers.WorkerInfo(id=number, num_workers=count, seed=torch.initial_seed(), dataset=dataset)

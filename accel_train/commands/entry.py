@@ -1,6 +1,5 @@
 """The training command: its flags in, and one message and an honest exit status out."""
 
-import dataclasses
 import os
 import signal
 import sys
@@ -16,8 +15,8 @@ import torch.distributed as dist
 from accel_train.base.errors import Interrupted, UserError
 from accel_train.base.torch_private import default_store
 from accel_train.commands.flags import LoopOf, parse_command
-from accel_train.config.mailbox import Mailbox
-from accel_train.config.schema import Config
+from accel_train.config.feedback import Feedback
+from accel_train.config.schema import Config, called
 from accel_train.runtime.collectives import PeerFailed, is_lost_peer, is_timeout, leave_process_groups
 from accel_train.task import Task
 from accel_train.workflows.phases import Loop
@@ -42,17 +41,17 @@ def command(
 def command_for(
     default_task: str | type[Task], arguments: Sequence[str] | None, loop_of: LoopOf
 ) -> Iterator[tuple[Task, Config]]:
-    mailbox = Mailbox()
+    feedback = Feedback()
     with errors_for_people():
         try:
             task, config = parse_command(sys.argv[1:] if arguments is None else arguments, default_task, loop_of)
         except BrokenPipeError:  # as in `--help | head`
             os._exit(128 + signal.SIGPIPE)
-        yield task, dataclasses.replace(config, _mailbox=mailbox)
-        if mailbox.unheard_error:
-            raise mailbox.unheard_error
+        yield task, called(config, is_command=True, feedback=feedback)
+        if feedback.unheard_error:
+            raise feedback.unheard_error
     leave_process_groups()
-    if mailbox.stopped:
+    if feedback.stopped:
         sys.exit(3)
 
 

@@ -60,7 +60,9 @@ def _first_that_fits(options: tuple[Any, ...], word: str) -> Any:
     for kind in options:
         with suppress(UserError):
             return from_plain(kind, word, "")
-    choices = [str(choice) for kind in options for choice in get_args(kind)] + ["None"] * (NoneType in options)
+    choices = [str(choice) for kind in options for choice in get_args(kind)]
+    if NoneType in options:
+        choices.append("None")
     raise ValueError(
         f"it takes {' or '.join(['a number' if float in options else 'a whole number', *choices])}, not {word!r}."
     )

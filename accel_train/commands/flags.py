@@ -14,22 +14,45 @@ from typing import Annotated, Any, NoReturn
 import tyro
 
 from accel_train.base.errors import UserError
+from accel_train.base.hazards import FIRST_RULES
 from accel_train.commands.flag_values import value_rules
 from accel_train.commands.help import help_page
 from accel_train.commands.unknown_flags import explain_unknown, positive_form
-from accel_train.config.conversion import field_values, flag_name, flag_types, public_fields
-from accel_train.config.layers import apply_layers, config_class, nest, overlay, read_config_file, without_hidden
+from accel_train.config import stored_settings
+from accel_train.config.conversion import field_values, flag_name, flag_types, flatten, public_fields, to_plain
+from accel_train.config.layers import (
+    LENGTHS,
+    apply_layers,
+    config_class,
+    nest,
+    overlay,
+    read_config_file,
+    read_config_file_and_kind,
+)
+from accel_train.config.privacy import HiddenFields, has_hidden
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
 from accel_train.config.traits import OF_LAUNCH, ONE_OFF, with_trait
 from accel_train.reporting.overview import versions
 from accel_train.storage import layout, weight_sources
-from accel_train.storage.run_folder import read_record
-from accel_train.task import Task
+from accel_train.storage.run_folder import read_hidden_fields, read_record
+from accel_train.task import Task, method_of
 from accel_train.workflows.eval_only import weights_to_evaluate
 
 LoopOf = Callable[[type[Task]], Any]
 """From the task's class to the copy of the loop that will train it, or None."""
+
+
+@dataclasses.dataclass
+class _Layer:
+    """The settings of one file."""
+
+    source: Path
+    settings: dict[str, Any]
+    is_stored: bool
+    """A run has written them, so they state every setting, and may hide some."""
+    hashes: HiddenFields | None = None
+    is_older: bool = False
 
 
 def parse_command(
@@ -41,38 +64,70 @@ def parse_command(
         _say_and_leave(", ".join(f"{package} {version}" for package, version in versions().items()))
     reference = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
     given = _group_flags(arguments, Config())
-    paths = [Path(path).expanduser() for path in given.pop("--config", [])]
-    layers = [(path, read_config_file(path)) for path in paths]
-    for path, layer in layers if "--out" not in given else ():
-        _refuse_config_of_a_copy(path, layer)
-    named = next(filter(None, [reference, *[layer.pop("recipe", None) for _, layer in reversed(layers)]]), None)
-    stored = {}
-    if "--eval-only" in given or any(layer.get("eval_only") for _, layer in layers):
-        places = {key: value for _, layer in layers for key, value in layer.items() if key in ("out", "init_from")}
-        places |= {key: given[flag_name(key)][0] for key in ("out", "init_from") if given.get(flag_name(key))}
-        places = {key: value for key, value in places.items() if value != "None"}
-        out = places.get("out") or Path("runs") / task_name(_task_class(named or default_task))
-        stored = _stored_settings(Path(out).expanduser(), places.get("init_from"))
+    layers = [_file_layer(Path(path).expanduser()) for path in given.pop("--config", [])]
+    if "--out" not in given:
+        for layer in layers:
+            _refuse_config_of_a_copy(layer.source, layer.settings)
+    named = next(filter(None, [reference, *[layer.settings.pop("recipe", None) for layer in reversed(layers)]]), None)
+    stored, trained_by = None, None
+    if "--eval-only" in given or any(layer.settings.get("eval_only") for layer in layers):
+        stored = _layer_to_evaluate(layers, given, lambda: _task_class(named or default_task))
+        trained_by = stored.settings.pop("recipe", None)
     # A stored run names its task too, but only a recipe is taken from there: loading a run never runs its code.
-    cls = _task_class(named or (stored.get("recipe") in RECIPES and stored["recipe"]) or default_task)
+    cls = _task_class(named or (trained_by in RECIPES and trained_by) or default_task)
     base = config_class(loop_of(cls))()
     given = {flag: values for flag, values in _group_flags(arguments, base).items() if flag != "--config"}
-    if is_same_task(stored.pop("recipe", None), cls):
+    if stored and is_same_task(trained_by, cls):
         # Flags of the loop that trained it may be unknown here, and evaluation needs none of them.
-        known = {name: value for name, value in stored.items() if name == "task" or name in public_fields(base)}
-        layers.insert(0, (Path("the stored run"), known))
+        known = {name: value for name, value in stored.settings.items() if name in ("task", *public_fields(base))}
+        layers.insert(0, dataclasses.replace(stored, settings=stored_settings.with_known_fields(cls, known)))
 
-    task_values: dict[str, Any] = {}
-    for path, layer in layers:
-        if not isinstance(layer.get("task") or {}, dict):
-            raise UserError(f"In {path}: `task` takes the task's fields; name the task with `recipe`.")
-        try:
-            task_values |= field_values(cls, without_hidden(layer.pop("task", None) or {}), "task")
-            overlay(base, layer)
-        except UserError as error:
-            raise UserError(f"In {path}: {error}") from None
-    task, flags = _parse_flags(cls, base, task_values, [layer for _, layer in layers], given)
-    return task, apply_layers(base, task.default_settings(), *(layer for _, layer in layers), flags)
+    fields = [_take_task_fields(cls, base, layer, given) for layer in layers]
+    task, flags = _parse_flags(cls, base, reduce(dict.__or__, fields, {}), [each.settings for each in layers], given)
+    for layer, own in zip(layers, fields, strict=True):
+        if layer.is_stored and to_plain(own) != to_plain({name: getattr(task, name) for name in own}):
+            before = dataclasses.replace(task, **own)  # type: ignore[type-var]
+            layer.settings = stored_settings.following_task(layer.settings, before, task, base)
+    config = apply_layers(base, method_of(task, "default_settings")(), *(each.settings for each in layers), flags)
+    stored_settings.refuse_hidden_settings(config)
+    _refuse_flags_that_every_phase_sets(config, given)
+    return task, config
+
+
+def _file_layer(path: Path) -> _Layer:
+    settings, is_stored = read_config_file_and_kind(path)
+    hashes = read_hidden_fields(path.parent)
+    return _Layer(path, settings, is_stored, hashes, is_older=bool(read_record(path.parent)) and not hashes)
+
+
+def _take_task_fields(cls: type[Task], base: Config, layer: _Layer, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Remove them from the layer, and check the rest of it."""
+    stated = layer.settings.pop("task", None) or {}
+    try:
+        if not isinstance(stated, dict):
+            raise UserError("`task` takes the task's fields; name the task with `recipe`.")
+        flags = {name: flag_name(f"task.{name}") for name in stated}
+        replaced = [name for name, flag in flags.items() if any(f"{each}.".startswith(f"{flag}.") for each in given)]
+        needed = {name: value for name, value in stated.items() if not (name in replaced and has_hidden(value))}
+        values, missing = stored_settings.split_hidden(cls, needed, layer.hashes, layer.is_older)
+        if missing:
+            raise UserError(
+                f"the value of task.{missing[0]} is hidden, since it looks like a credential or like data, and the "
+                f"default is not known to be the same. Give {flags[missing[0]]} again."
+            )
+        overlay(base, layer.settings)
+        return field_values(cls, values, "task")
+    except UserError as error:
+        raise UserError(f"In {layer.source}: {error}") from None
+
+
+def _refuse_flags_that_every_phase_sets(config: Config, given: Mapping[str, Any]) -> None:
+    if not config.phases or config.eval_only:
+        return
+    own = [{flag_name(path) for path in flatten(nest(phase))} for phase in config.phases.values()]
+    for flag in given:
+        if flag[2:] not in LENGTHS and all(flag in flags or positive_form(flag) in flags for flags in own):
+            raise UserError(f"{flag} would do nothing, since every phase sets it itself. Change it in --phases.")
 
 
 def _refuse_config_of_a_copy(path: Path, layer: Mapping[str, Any]) -> None:
@@ -110,12 +165,21 @@ def _task_class(reference: Any) -> type[Task]:
     return check_task_class(reference) if isinstance(reference, type) else find_task(str(reference))
 
 
-def _stored_settings(out: Path, init_from: str | None) -> dict[str, Any]:
+def _layer_to_evaluate(
+    layers: list[_Layer], given: Mapping[str, list[str]], task_class: Callable[[], type[Task]]
+) -> _Layer:
     """--eval-only builds the model as it was trained, without its flags being typed again."""
-    source = weights_to_evaluate(out, Path(init_from) if init_from else None)
-    settings = read_config_file(out / layout.CONFIG) if source == out else dict(weight_sources.read_info(source).config)
+    places = {key: value for layer in layers for key, value in layer.settings.items() if key in ("out", "init_from")}
+    places |= {key: given[flag_name(key)][0] for key in ("out", "init_from") if given.get(flag_name(key))}
+    paths = {key: Path(value).expanduser() for key, value in places.items() if value not in (None, "None")}
+    out = paths.get("out") or Path("runs") / task_name(task_class())
+    source = weights_to_evaluate(out, paths.get("init_from"), is_out_named="out" in paths)
+    info = weight_sources.read_info(source)
+    settings = read_config_file(out / layout.CONFIG) if source == out else dict(info.config)
     dropped = {"format_version", *with_trait(Config, ONE_OFF, OF_LAUNCH)}
-    return {key: value for key, value in settings.items() if key not in dropped}
+    kept = {key: value for key, value in settings.items() if key not in dropped}
+    hashes = read_hidden_fields(out) if source == out else weight_sources.hidden_fields(source)
+    return _Layer(Path("the stored run"), kept, True, hashes, is_older=info.rules == FIRST_RULES)
 
 
 def _parse_flags(
@@ -128,7 +192,7 @@ def _parse_flags(
     types, draft = flag_types(base) | flag_types(cls, "--task."), _draft(cls, task_values)
     if (topics := given.get("--help", given.get("-h"))) is not None:
         is_whole = not any(value is tyro.MISSING for value in vars(draft).values())
-        defaults = reduce(overlay, [draft.default_settings() if is_whole else {}, *layers], base)
+        defaults = reduce(overlay, [method_of(draft, "default_settings")() if is_whole else {}, *layers], base)
         _say_and_leave(help_page(draft, defaults, topics))
     command = dataclasses.make_dataclass(
         "Command", [("task", cls), ("config", Annotated[type(base), tyro.conf.arg(name="")])], frozen=True

@@ -20,7 +20,7 @@ import tyro
 from accel_train.base.errors import no_match
 from accel_train.commands.flag_values import as_words
 from accel_train.config.conversion import flag_name, public_fields
-from accel_train.config.layers import hide_secrets
+from accel_train.config.privacy import hide
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import RECIPES, task_name
 from accel_train.config.traits import COMMON, with_trait
@@ -122,5 +122,5 @@ def _default(flag: Flag) -> str:
         return "[required]"
     if flag.kind is bool:
         return "[on unless this is given]" if flag.default else ""
-    words = as_words(hide_secrets(flag.default, flag.path))
+    words = as_words(hide(flag.default, flag.path, {}))
     return f"[{' '.join(words)}]" if any(words) and flag.default is not None else ""

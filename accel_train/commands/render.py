@@ -10,8 +10,9 @@ import tyro
 from torch import Tensor
 from tqdm import tqdm
 
-from accel_train.base.atomic_files import file_name, replacing
 from accel_train.base.errors import UserError, import_extra, no_match
+from accel_train.base.files import file_name
+from accel_train.storage import own_files
 from accel_train.viewing.paths import along
 from accel_train.viewing.scenes import load_scene, render_layers, viewpoints_of
 
@@ -34,7 +35,7 @@ def render(
     """Write an MP4 of a run's scene.
 
     Args:
-        run: A run folder, a checkpoint or a weights file.
+        run: A run folder, a checkpoint, a weights file, or a PLY of splats.
         out: The video. None: PATH.mp4 in the run's folder.
         path: orbit, or cameras for the way through those of the capture.
         layer: colour, depth, or another that the task renders. None: its first.
@@ -66,7 +67,7 @@ def render(
             yield layers[layer or next(iter(layers))]
 
     try:
-        with replacing(out) as partial:
+        with own_files.creating(out) as partial:
             write_video(partial, frames(), width, height, fps)
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
@@ -76,7 +77,8 @@ def render(
 def write_video(path: Path, frames: Iterable[Tensor], width: int, height: int, fps: float) -> None:
     import av
 
-    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
+    # Without its own protocol, FFmpeg would take what stands before a colon for one.
+    with av.open(f"file:{path}", "w", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "18"})
         stream.width, stream.height, stream.codec_context.colorspace = width, height, SMPTE_170M
         stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"  # which more players take, at even sizes

@@ -5,8 +5,9 @@ from pathlib import Path
 import tyro
 
 from accel_train.base.errors import UserError
-from accel_train.reporting.report import write_report
-from accel_train.storage import layout
+from accel_train.reporting.report import is_report, report_of
+from accel_train.storage import layout, own_files
+from accel_train.storage.run_folder import read_record
 
 
 def report(runs: tuple[Path, ...], /, out: Path | None = None) -> None:
@@ -21,7 +22,16 @@ def report(runs: tuple[Path, ...], /, out: Path | None = None) -> None:
     out = out or (runs[0] / layout.REPORT if len(runs) == 1 else Path("comparison.html"))
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out {out} must be the page's own path, ending in .html.")
-    for group in write_report(runs, out):
+    if out.exists() and not is_report(out):
+        raise UserError(f"{out} exists, and is no report. Choose another --out.")
+    page, groups = report_of(runs)
+    try:
+        is_runs_own = out.name == layout.REPORT and read_record(out.parent)
+        with own_files.replacing(out) if is_runs_own else own_files.creating(out, is_report) as partial:
+            partial.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
+    for group in groups:
         print(f"Mean ± standard deviation over {len(group.names)} seeds ({', '.join(group.names)}):")
         for name, (mean, deviation) in group.spread.items():
             print(f"  {name}  {mean:.5g} ± {deviation:.2g}")

@@ -18,7 +18,7 @@ def view(run: Path, /, task: str | None = None, host: str = ViewerConfig.host, p
     """Look around a run's scene in the browser. For a run that still trains, it follows the checkpoints.
 
     Args:
-        run: A run folder, a checkpoint or a weights file.
+        run: A run folder, a checkpoint, a weights file, or a PLY of splats.
         task: For a task of your own: file.py:Class.
         host: The address to listen on. With 0.0.0.0, anyone on the network can look.
         port: The port, or the next free one.

@@ -1,11 +1,19 @@
-"""The arithmetic of a run: how a batch is split, and how epochs become steps."""
+"""The arithmetic of a run: how a batch is split, and how epochs and shares of the run become steps."""
 
+import dataclasses
 import math
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 
-from accel_train.base.errors import UserError
-from accel_train.config.durations import StepsIn
-from accel_train.config.schema import DEFAULT_STEPS, Config
+from accel_train.base.errors import UserError, counted
+from accel_train.config.schema import DEFAULT_STEPS, Config, Duration, Schedule
+
+IN_EPOCHS = re.compile(r"(\d+\.?\d*|\.\d+) ?(?:epochs?|ep)")
+
+StepsIn = Callable[[float, str], Fraction]
+"""From a number of epochs, and the flag that gave it, to steps."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +65,7 @@ def split_batch(
         fix += ", or --micro-batch-size " + " or ".join(map(str, sorted(near)))
     each = f"? micro-batches × {micro_batch_size}" if micro_batch_size else "? samples"
     raise UserError(
-        f"The batch cannot be split: --batch-size {batch_size} = {processes} "
-        f"process{'es' * (processes > 1)} × {each}. Use {fix}."
+        f"The batch cannot be split: --batch-size {batch_size} = {counted(processes, 'process')} × {each}. Use {fix}."
     )
 
 
@@ -99,3 +106,34 @@ def total_steps(config: Config, steps_in: StepsIn) -> int | None:
 
 def is_due(step: int, interval: int | None) -> bool:
     return interval is not None and step % interval == 0
+
+
+def amount_of(duration: Duration, flag: str) -> float:
+    """The number in a duration, whatever its unit."""
+    if not isinstance(duration, str):
+        return duration
+    if match := IN_EPOCHS.fullmatch(duration):
+        return float(match[1])
+    raise UserError(
+        f"{flag}: cannot read {duration!r}. Give steps (500), a share of the run (0.05) or epochs (2epochs)."
+    )
+
+
+def in_steps(schedule: Schedule, flag: str, total_steps: int | None, steps_in: StepsIn) -> Schedule:
+    """The schedule with whole steps, rounded up. In a run of a length in minutes, shares stay shares."""
+
+    def convert(duration: Duration) -> float:
+        if isinstance(duration, str):
+            return math.ceil(steps_in(amount_of(duration, flag), flag))
+        if 0 < duration < 1 and total_steps is not None:
+            return math.ceil(Fraction(str(duration)) * total_steps)
+        return duration
+
+    return dataclasses.replace(
+        schedule,
+        warmup=convert(schedule.warmup),
+        delay=convert(schedule.delay),
+        step_size=schedule.step_size and convert(schedule.step_size),
+        # A share is compared with the run's fraction as it is.
+        milestones=tuple(convert(at) if isinstance(at, str) else at for at in schedule.milestones),
+    )

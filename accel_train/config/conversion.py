@@ -2,19 +2,26 @@
 
 import dataclasses
 import enum
+import hashlib
+import math
 import re
 import types
 import typing
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from pathlib import PurePath
 from typing import Any, Literal, Union
 
+import numpy as np
 import torch
 import yaml
 
 from accel_train.base.errors import UserError, no_match
 from accel_train.config.schema import Duration, Schedule
 from accel_train.config.yaml_reading import SettingsLoader, as_written, unspelt
+
+MOST_VALUES_OF_A_SETTING = 1000
+_type_hints = lru_cache(maxsize=64)(typing.get_type_hints)
 
 
 def flag_name(path: str) -> str:
@@ -23,7 +30,7 @@ def flag_name(path: str) -> str:
 
 def public_fields(cls: Any) -> dict[str, Any]:
     """The types of the fields that are settings."""
-    hints = typing.get_type_hints(cls if isinstance(cls, type) else type(cls))
+    hints = _type_hints(cls if isinstance(cls, type) else type(cls))
     return {f.name: hints[f.name] for f in dataclasses.fields(cls) if f.init and not f.name.startswith("_")}
 
 
@@ -55,6 +62,23 @@ def to_plain(value: Any) -> Any:
         return str(value)
     # An address would differ from launch to launch, and read as a changed setting.
     return re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+def is_data(value: Any) -> bool:
+    """Whether a field holds a dataset, a table or a large array, and no setting."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return math.prod(value.shape) > MOST_VALUES_OF_A_SETTING
+    is_plain = isinstance(value, str | bytes | range | Mapping | list | tuple | type | enum.Enum | torch.nn.Module)
+    return not is_plain and hasattr(type(value), "__len__") and hasattr(type(value), "__getitem__")
+
+
+def outline_of_data(value: Any) -> list[Any]:
+    """Enough to tell that it is another. The samples are compared once `build_data` has given them."""
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense().contiguous().view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject and not isinstance(value, np.memmap):
+        return [list(value.shape), hashlib.sha256(value.tobytes()).hexdigest()]
+    return [type(value).__name__, list(getattr(value, "shape", None) or [len(value)])]
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -2,30 +2,27 @@
 
 import dataclasses
 import inspect
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from accel_train.base.atomic_files import check_format
 from accel_train.base.errors import UserError
-from accel_train.config.conversion import field_values, from_plain, public_fields, to_plain
+from accel_train.base.files import check_format
+from accel_train.config.conversion import field_values, is_data, outline_of_data, public_fields, to_plain
+from accel_train.config.privacy import HIDDEN, hide
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import task_reference
 from accel_train.config.traits import INTERVAL, LENGTH, ONE_OFF, with_trait
 from accel_train.config.validation import validate
 from accel_train.config.yaml_reading import SettingsLoader
-from accel_train.task import Task
+from accel_train.task import Task, method_of
 
 CONFIG_FORMAT = 1
 MAX_CONFIG_BYTES = 2**20
 LENGTHS = with_trait(Config, LENGTH)
 NOTHING_ONE_OFF = {name: getattr(Config, name) for name in with_trait(Config, ONE_OFF)}
-HIDDEN = "<hidden>"
-SECRET_NAME = re.compile(r"password|secret|(api|access)[_-]?key|(^|[.-]|(hf|hub|auth|access|api)[_-])token$", re.I)
-SECRET_IN_URL = re.compile(r"(?<=://)[^/\s@]+:[^\s@]+(?=@)")
 
 
 def configure(task: Task, loop: Callable[..., Any] | None = None, **settings: Any) -> Config:
@@ -33,7 +30,15 @@ def configure(task: Task, loop: Callable[..., Any] | None = None, **settings: An
 
     Give your copy of the loop as `loop` if it has flags of its own.
     """
-    return apply_layers(config_class(loop)(), task.default_settings(), settings)
+    return apply_layers(config_class(loop)(), method_of(task, "default_settings")(), _as_lists(settings))
+
+
+def _as_lists(value: Any) -> Any:
+    """Other libraries' containers, like Hydra's, as plain dicts and lists."""
+    if isinstance(value, Mapping):
+        return {key: _as_lists(item) for key, item in value.items()}
+    is_other_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple)
+    return list(map(_as_lists, value)) if is_other_list else value
 
 
 def config_class(loop: Callable[..., Any] | None) -> type[Config]:
@@ -53,7 +58,7 @@ def config_class(loop: Callable[..., Any] | None) -> type[Config]:
 
 def tasks_defaults(task: Task, config: Config) -> Config:
     """The config that the task would have without any flag."""
-    return overlay(type(config)(), task.default_settings())
+    return overlay(type(config)(), method_of(task, "default_settings")())
 
 
 def apply_layers(config: Config, *layers: Mapping[str, Any]) -> Config:
@@ -106,28 +111,23 @@ def _phases_by_name(phases: list[Any]) -> dict[str, Any]:
     return {str(phase["name"]): {k: v for k, v in phase.items() if k != "name"} for phase in phases}
 
 
-def build_task(cls: type[Task], values: Mapping[str, Any]) -> Task:
-    return from_plain(cls, without_hidden(values), "task")
-
-
-def without_hidden(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if not (isinstance(value, str) and HIDDEN in value)}
-
-
-def hide_secrets(value: Any, name: str = "") -> Any:
-    if isinstance(value, dict):
-        return {key: hide_secrets(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [hide_secrets(item, name) for item in value]
-    if isinstance(value, str):
-        return HIDDEN if SECRET_NAME.search(name) else SECRET_IN_URL.sub(HIDDEN, value)
-    return value
-
-
 def describe(task: Task, config: Config) -> dict[str, Any]:
     """Every setting as plain values, without credentials: what `config.yaml` holds."""
-    head = {"format_version": CONFIG_FORMAT, "recipe": task_reference(type(task)), "task": to_plain(task)}
-    return hide_secrets(head | to_plain(config) | NOTHING_ONE_OFF)
+    return describe_with_hidden(task, config)[0]
+
+
+def describe_with_hidden(task: Task, config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings, and the value of each one that they hide, by its dotted path."""
+    hidden: dict[str, Any] = {}
+    fields = {}
+    for name in public_fields(task):
+        value = getattr(task, name)
+        if is_data(value):
+            fields[name], hidden[f"task.{name}"] = HIDDEN, outline_of_data(value)
+        else:
+            fields[name] = to_plain(value)
+    head = {"format_version": CONFIG_FORMAT, "recipe": task_reference(type(task)), "task": fields}
+    return hide(head | to_plain(config) | NOTHING_ONE_OFF, "", hidden), hidden
 
 
 def to_yaml(settings: Mapping[str, Any]) -> str:
@@ -135,6 +135,11 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    return read_config_file_and_kind(path)[0]
+
+
+def read_config_file_and_kind(path: Path) -> tuple[dict[str, Any], bool]:
+    """Its settings, and whether a run has written it."""
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise UserError(f"{path} is over 1 MiB, the limit for a config file. Is it the right file?")
@@ -145,9 +150,10 @@ def read_config_file(path: Path) -> dict[str, Any]:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise UserError(f"{path} is not valid YAML (UTF-8, indented with spaces): {cause}") from None
     if settings is None:
-        return {}
+        return {}, False
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold keys with values, like `steps: 1000`.")
     settings = nest(settings)
+    is_stored = "format_version" in settings
     check_format(path, settings.pop("format_version", CONFIG_FORMAT), CONFIG_FORMAT)
-    return settings
+    return settings, is_stored

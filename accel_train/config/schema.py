@@ -1,12 +1,12 @@
 """Every setting of a run. Each field is a flag and a key of the config file; its docstring is the help."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from tyro.conf import Suppress
 
-from accel_train.config.mailbox import Mailbox
+from accel_train.config.feedback import Feedback
 from accel_train.config.traits import (
     COMMON,
     COMPARED_APART,
@@ -58,7 +58,7 @@ class OptimConfig:
     options: dict[str, Any] = field(default_factory=dict)
     """Other arguments of the optimizer, like: momentum 0.9 betas [0.9,0.95]."""
     groups: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Options by glob over parameter names, like: 'encoder.*' lr_scale=0.1,weight_decay=0. The last match wins."""
+    """Options by glob over parameter names, like: 'encoder.*' lr_scale=0.1,weight_decay=0. Matches add up."""
     clip: Annotated[float | None, POSITIVE, COMMON] = None
     """Largest norm of the whole gradient."""
     clip_modules: dict[str, float] = field(default_factory=dict)
@@ -102,7 +102,7 @@ class DataConfig:
     redraw_every: Annotated[int, POSITIVE] = 1
     """Epochs between calls of the dataset's set_epoch."""
     seed: Annotated[int | None, NOT_NEGATIVE] = None
-    """Seed of build_data, and so of a random split, and of --data.subset. None: --seed."""
+    """Seed of build_data, and so of a random split, and of --data.subset. None: that of --init-from, else --seed."""
 
 
 @dataclass(frozen=True)
@@ -201,8 +201,8 @@ class TrackConfig:
     """The Weights & Biases user or team."""
     name: Annotated[str | None, PER_MACHINE] = None
     """The run's name. None: that of its folder."""
-    artifacts: Literal["none", "final", "all"] = "final"
-    """What Weights & Biases stores: nothing, the best and the final model, or every checkpoint too."""
+    artifacts: Literal["none", "final", "all"] = "none"
+    """Which weights go to Weights & Biases: none, the best and the final model, or every checkpoint too."""
 
 
 @dataclass(frozen=True)
@@ -263,8 +263,22 @@ class Phase:
     first_step: int
     history_mark: Any
     seen_terms: list[str]
+    is_last: bool
     later: dict[str, "Config"]
     """The phases to come that must have this one's parameters, so that their globs can be checked now."""
+    follows_another: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    """How the loop is called. It is no setting, and travels in the config because a loop takes no other argument."""
+
+    phase: Phase | None = None
+    is_trial: bool = False
+    """A few steps in a folder that is thrown away, as --dry-run, `check` and `replay` take."""
+    is_command: bool = False
+    """The process ends with the run, so no caller goes on with the model."""
+    feedback: Feedback | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -310,7 +324,7 @@ class Config:
     resume: Annotated[Path | None, ONE_OFF, WHOLE_RUN] = None
     """Resume from this checkpoint folder, of this run or of another."""
     accept_changes: Annotated[bool, ONE_OFF] = False
-    """Resume a run although its settings or data have changed."""
+    """Resume a run although its settings, data or task have changed."""
     fresh: Annotated[bool, ONE_OFF, WHOLE_RUN, COMMON] = False
     """Set the run in --out aside and start over."""
     eval_only: Annotated[bool, ONE_OFF, WHOLE_RUN, COMMON] = False
@@ -345,13 +359,14 @@ class Config:
         default=ViewerConfig(), kw_only=True
     )
 
-    # Not settings: how the loop is called. They are here because a loop takes a task and a config, and no more.
-    _phase: Suppress[Phase | None] = field(default=None, repr=False, kw_only=True)
-    _is_trial: Suppress[bool] = field(default=False, repr=False, kw_only=True)
-    """A few steps in a folder that is thrown away, as --dry-run and `accel-train check` take."""
-    _mailbox: Suppress[Mailbox | None] = field(default=None, repr=False, compare=False, kw_only=True)
+    _call: Suppress[Call] = field(default=Call(), repr=False, kw_only=True)
 
     @property
     def data_seed(self) -> int:
         """The seed of `build_data`."""
         return self.seed if self.data.seed is None else self.data.seed
+
+
+def called(config: Config, **changes: Any) -> Config:
+    """The config with these fields of its `Call` replaced."""
+    return replace(config, _call=replace(config._call, **changes))

@@ -1,12 +1,10 @@
 """Find a task by its recipe name or as `file.py:Class`, and import only that one."""
 
 import dataclasses
-import difflib
 import hashlib
 import importlib
 import importlib.util
 import inspect
-import logging
 import os
 import re
 import sys
@@ -15,9 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from accel_train.base.errors import UserError, no_match
-from accel_train.task import YOUNGER_METHODS, Task, class_defines
-
-log = logging.getLogger(__name__)
+from accel_train.task import Task, class_defines
 
 RECIPES = {
     "radiance": ("Radiance", "a radiance field from posed images"),
@@ -29,6 +25,7 @@ RECIPES = {
     "text": ("LanguageModel", "a small GPT, or a Hugging Face model, on a text file"),
 }
 IMPORTS_PARTS = re.compile(rb"accel_train\.parts|from accel_train import (\([^)]*|.*)\bparts\b")
+_being_imported: list[Path] = []
 
 
 def find_task(reference: str) -> type[Task]:
@@ -67,44 +64,41 @@ def _import_file(path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
+        _being_imported.append(path)
         try:
             spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise
+        finally:
+            _being_imported.pop()
     return sys.modules[name]
 
 
+def refuse_training_on_import() -> None:
+    """A command that only looks for the task in a script must not run that script's training."""
+    if _being_imported:
+        raise UserError(
+            f"{_being_imported[-1]} starts to train as it is imported, and this command only needs its task. "
+            'Put those lines under `if __name__ == "__main__":`.'
+        )
+
+
 def check_task_class(cls: type[Task]) -> type[Task]:
-    annotations = vars(cls).get("__annotations__", {})
+    annotations = inspect.get_annotations(cls)
     if "__dataclass_fields__" not in vars(cls) and (annotations or not dataclasses.is_dataclass(cls)):
         raise UserError(f"{cls.__name__} is not a dataclass, so its fields cannot be flags. Put @dataclass above it.")
     for method in ("build_data", "build_model", "losses"):
         if not (class_defines(cls, method) or (method == "losses" and class_defines(cls, "batch_losses"))):  # type: ignore[arg-type]
             raise UserError(
-                f"{cls.__name__} has no method {method}. A task needs build_data, build_model, and either losses or "
-                "both embed(model, batch, progress) and batch_losses(model, embeddings, progress)."
+                f"{cls.__name__} has no method {method} with the right arguments. A task needs build_data(), "
+                "build_model(), and either losses(model, batch, progress) or both embed(model, batch, progress) and "
+                "batch_losses(model, embeddings, progress)."
             )
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
-        if hasattr(Task, field.name) and field.name not in YOUNGER_METHODS:
+        if field.name in ("data_info", "helper_models", "state_dict", "load_state_dict"):
             raise UserError(f"The field {cls.__name__}.{field.name} hides Task.{field.name}. Give it another name.")
     return cls
-
-
-def warn_of_misspelt_methods(cls: type[Task]) -> None:
-    unused = [name for name in vars(Task) if getattr(cls, name) is getattr(Task, name) and name[0] != "_"]
-    for name in dir(cls):
-        if inspect.isfunction(getattr(cls, name)) and not hasattr(Task, name) and name[0] != "_":
-            for meant in difflib.get_close_matches(name, unused, n=1, cutoff=0.86):
-                log.warning(f"The loop never calls {cls.__name__}.{name}. Did you mean {meant}?")
-    for name, form in (
-        ("after_step", "model, progress"),
-        ("build_scheduler", "optimizer, total_steps"),
-        ("batch_losses", "model, embeddings, progress"),
-    ):
-        if name not in unused and inspect.isfunction(getattr(cls, name)) and not class_defines(cls, name):  # type: ignore[arg-type]
-            beside = " beside embed(self, model, batch, progress)" if name == "batch_losses" else ""
-            log.warning(f"The loop never calls {cls.__name__}.{name}. It would call {name}(self, {form}){beside}.")
 
 
 def task_name(cls: type[Task]) -> str:

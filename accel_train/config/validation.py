@@ -6,8 +6,8 @@ from functools import reduce
 from typing import Any
 
 from accel_train.base.errors import UserError
+from accel_train.config.arithmetic import amount_of
 from accel_train.config.conversion import flag_name
-from accel_train.config.durations import amount_of
 from accel_train.config.schema import Config, Schedule
 from accel_train.config.traits import LENGTH, NOT_NEGATIVE, POSITIVE, annotations_of, with_trait
 
@@ -19,7 +19,7 @@ def validate(config: Config) -> None:
     schedules |= {f"--loss-schedules {name}": schedule for name, schedule in config.loss_schedules.items()}
     for flag, schedule in schedules.items():
         _validate_schedule(flag, schedule)
-        if schedule.name == "plateau" and not (config.eval.best or config.phases or config._is_trial):
+        if schedule.name == "plateau" and not (config.eval.best or config.phases or config._call.is_trial):
             raise UserError(f"{flag} plateau needs a metric to watch: add --eval.best, like --eval.best val/loss.")
 
     lengths = [f"--{name}" for name in with_trait(config, LENGTH) if getattr(config, name) is not None]
@@ -36,7 +36,7 @@ def validate(config: Config) -> None:
             config.eval.patience is not None and config.eval.best is None
         ),
         "--eval.weights both compares the EMA with the raw weights: add --ema-decay, like --ema-decay 0.999.": (
-            config.eval.weights == "both" and config.ema_decay is None and not config.phases
+            config.eval.weights == "both" and config.ema_decay is None and not (config.phases or config.eval_only)
         ),
         "--eval.save-metrics and --eval.save-outputs belong to --eval-only: add it.": (
             (config.eval.save_metrics or config.eval.save_outputs) and not config.eval_only

@@ -2,12 +2,18 @@
 
 import bisect
 import itertools
+import logging
+import re
 from fractions import Fraction
 from typing import Any
+
+from torch.utils.data import BatchSampler
 
 from accel_train.base.errors import UserError
 from accel_train.base.seeding import derive_key, generators_kept, seed_generators
 
+log = logging.getLogger(__name__)
+QUICK_EPOCHS = 5
 MAX_LISTS_PER_EPOCH = 5_000_000
 MAX_KEPT_INDICES = 2_000_000
 
@@ -22,6 +28,10 @@ class BatchLists:
                 "and can be iterated again in each epoch, like torch's BatchSampler."
             )
         self._sampler, self._key = sampler, key
+        is_torchs = type(sampler).__iter__ is BatchSampler.__iter__
+        is_torchs = is_torchs and type(sampler.sampler).__module__.startswith(("torch.", "builtins"))
+        self._has_equal_epochs = is_torchs and getattr(sampler.sampler, "generator", None) is None
+        """They then need no listing to be counted. A generator of its own must go through every epoch."""
         self._starts = [0]
         """The position of each epoch's first list, as far as known."""
         self._outlines: dict[int, int] = {}
@@ -44,12 +54,15 @@ class BatchLists:
 
     def lists_in(self, epochs: Fraction) -> Fraction:
         whole, rest = divmod(epochs, 1)
+        if whole - len(self._starts) > QUICK_EPOCHS and not self._has_equal_epochs:
+            log.info(f"Listing {whole:,} epochs of the batch sampler, to count their steps. --steps needs no listing.")
         while len(self._starts) <= whole + (rest > 0):
             self._count_next_epoch()
         return self._starts[whole] + (rest * (self._starts[whole + 1] - self._starts[whole]) if rest else Fraction(0))
 
     def _count_next_epoch(self) -> None:
-        self._starts.append(self._starts[-1] + len(self.of_epoch(len(self._starts) - 1)))
+        length = len(self._sampler) if self._has_equal_epochs else len(self.of_epoch(len(self._starts) - 1))
+        self._starts.append(self._starts[-1] + max(1, length))
 
     def of_epoch(self, epoch: int) -> list[list[Any]]:
         if epoch not in self._kept:
@@ -57,7 +70,7 @@ class BatchLists:
                 del self._kept[next(iter(self._kept))]
             with generators_kept():  # an epoch may be listed in mid-step
                 lists = self._list(epoch)
-            outline = repr((len(lists), lists[0], lists[-1]))
+            outline = as_text((len(lists), lists[0], lists[-1]))
             if self._outlines.setdefault(epoch, hash(outline)) != hash(outline):
                 raise UserError(
                     f"Data.batch_sampler gave other batches when epoch {epoch} was listed again. "
@@ -92,3 +105,8 @@ def _as_list(indices: Any) -> list[Any]:
             "Wrap a sampler of single indices in torch.utils.data.BatchSampler."
         )
     return list(listed)  # a copy, since a sampler may fill the same list again
+
+
+def as_text(indices: Any) -> str:
+    """To compare them by. An object's address differs each time, and says nothing."""
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(indices))

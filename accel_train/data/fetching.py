@@ -8,8 +8,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from accel_train.base.batches import concatenate, leaves_of
 from accel_train.base.errors import UserError, shortlist
-from accel_train.base.hazards import warn_of
-from accel_train.task import Task, defines
+from accel_train.task import Task, defines, method_of
 
 
 class SampleError(Exception):
@@ -49,6 +48,13 @@ def _fails(task: Task, dataset: Any, index: int) -> bool:
     return False
 
 
+def may_drop_samples(dataset: Any) -> bool:
+    """Whether it reads whole batches in a way of its own, which may pass over a sample that cannot be read."""
+    if type(dataset) is Subset:
+        return may_drop_samples(dataset.dataset)
+    return hasattr(dataset, "__getitems__") and not type(dataset).__module__.startswith("datasets.")
+
+
 def shortfall(pieces: list[Any], asked: int) -> int | None:
     """How many samples the results of `fetch` hold, if that is clearly fewer than were asked for."""
     if all(isinstance(piece, list) for piece in pieces):
@@ -60,17 +66,12 @@ def shortfall(pieces: list[Any], asked: int) -> int | None:
     return shapes[0][0] if is_short and not all(asked in shape for shape in shapes) else None
 
 
-def warn_of_shortfall(name: str, given: int, asked: int) -> None:
-    warn_of(
-        "data",
-        f"__getitems__ of the {name} set gave {given} samples for {asked} indices, so the others are passed over, "
-        "and the batch still counts as full.",
-        "Return every sample. For a budget of tokens or images, use Data(batch_sampler=...).",
-    )
-
-
 def make_batch(task: Task, pieces: list[Any]) -> Any:
     """One batch from the results of `fetch`."""
+    if len(pieces) == 1:
+        return method_of(task, "collate_samples")(pieces[0]) if isinstance(pieces[0], list) else pieces[0]
     if all(isinstance(piece, list) for piece in pieces):
-        return task.collate_samples([sample for piece in pieces for sample in piece])
-    return concatenate([task.collate_samples(piece) if isinstance(piece, list) else piece for piece in pieces])
+        return method_of(task, "collate_samples")([sample for piece in pieces for sample in piece])
+    return concatenate(
+        [method_of(task, "collate_samples")(piece) if isinstance(piece, list) else piece for piece in pieces]
+    )

@@ -48,4 +48,6 @@ def _block(number: int, length: int, key: int) -> Indices:
 def permuted_range(start: int, stop: int, length: int, key: int) -> Indices:
     """`permute(arange(start, stop), ...)`, through a small cache."""
     blocks = range(start // BLOCK, (stop - 1) // BLOCK + 1)
+    if len(blocks) == 1:
+        return _block(blocks[0], length, key)[start % BLOCK : stop - blocks[0] * BLOCK]
     return np.concatenate([_block(n, length, key)[max(0, start - n * BLOCK) : stop - n * BLOCK] for n in blocks])

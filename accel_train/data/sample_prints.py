@@ -4,7 +4,7 @@ Whole numbers, shapes and names must match exactly. Floats and pixels may round 
 """
 
 import hashlib
-import math
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from typing import Any
@@ -14,16 +14,17 @@ import torch
 from torch import Tensor
 
 from accel_train.base.batches import leaves_of
+from accel_train.base.fingerprints import PRIVATE_GENERATOR, fingerprints
 from accel_train.base.seeding import generators_kept, seed_generators
 from accel_train.data.fetching import fetch
 from accel_train.data.permutation import permute
-from accel_train.data.splits import Splits, is_stream
+from accel_train.data.splits import Splits, is_stream, redrawn_in
 from accel_train.data.train_loader import TrainLoader
 from accel_train.data.workers import load_in_order
 from accel_train.storage.records import Print
 
 SAMPLES, MOST_SUMS, MOST_VALUES = 4, 32, 2**16
-TOLERANCE = 1e-3
+MOST_READS, SECONDS_TO_READ_AGAIN = 50, 3.0
 
 
 def take_prints(data: Splits, loader: TrainLoader, device: torch.device) -> dict[str, Print]:
@@ -39,9 +40,36 @@ def take_prints(data: Splits, loader: TrainLoader, device: torch.device) -> dict
         return prints | next(results)
 
 
+def sets_that_vary(data: Splits, loader: TrainLoader, device: torch.device) -> set[str]:
+    """The names of the prints that differ from read to read, though the global generators are seeded.
+
+    All reads are in one process, since each fork would start a private generator from the same state.
+    """
+    workers, sets = min(1, loader.config.workers), data.train | data.val | data.test
+
+    def generators() -> dict[tuple[str, str], Any]:
+        states = ((name, fingerprints(set=dataset)) for name, dataset in sets.items())
+        return {(name, path): own[path] for name, own in states for path in own if path.endswith(PRIVATE_GENERATOR)}
+
+    def read(*place: int) -> Iterator[set[str]]:
+        before, deadline = generators(), time.monotonic() + SECONDS_TO_READ_AGAIN
+        first = dict(_of_sets(data, loader, None if workers else device))
+        found = {f"the samples of the {key[0]} set" for key, state in generators().items() if before.get(key) != state}
+        for _ in range(MOST_READS):  # an augmentation may be rare
+            found |= {
+                name for name, own in _of_sets(data, loader, None if workers else device) if own != first.get(name)
+            }
+            if time.monotonic() > deadline:
+                break
+        yield found
+
+    with generators_kept(device), closing(load_in_order(read, workers)) as results:
+        return next(results)
+
+
 def _of_sets(data: Splits, loader: TrainLoader, device: torch.device | None) -> Iterator[tuple[str, Print]]:
     for name, dataset in (data.train | data.val | data.test).items():
-        if is_stream(dataset) or hasattr(dataset, "set_epoch"):
+        if is_stream(dataset) or redrawn_in(dataset):
             continue
         try:
             if loader.lists and name in data.train:
@@ -86,14 +114,3 @@ def _sums(values: Any) -> list[float]:
     """A sum that depends on each value's place, and the size against which its rounding counts."""
     values = np.nan_to_num(values, nan=0, posinf=0, neginf=0).clip(-1e30, 1e30)
     return [float((values * np.cos(np.arange(len(values)) ** 2.0)).sum()), float(np.sqrt(np.square(values).sum()))]
-
-
-def differing(first: Mapping[str, Print], second: Mapping[str, Print]) -> list[str]:
-    """The names that both have, with other prints."""
-
-    def agree(a: Print, b: Print) -> bool:
-        pairs = zip(a["sums"], b["sums"], strict=True)
-        is_alike = a["exact"] == b["exact"] and len(a["sums"]) == len(b["sums"])
-        return is_alike and all(math.isclose(x[0], y[0], abs_tol=TOLERANCE * x[1] + 1e-6) for x, y in pairs)
-
-    return [name for name in first if name in second and not agree(first[name], second[name])]

@@ -1,8 +1,8 @@
 """Which samples stand at which positions of the endless training stream: subsets, sample weights and mixtures."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from accel_train.base.errors import UserError, no_match
 from accel_train.base.seeding import derive_key
 from accel_train.config.schema import DataConfig
 from accel_train.data.permutation import Indices, permute, permuted_range
+
+_key_of_epoch = lru_cache(maxsize=8)(derive_key)
 
 
 class Source:
@@ -45,8 +47,7 @@ class Source:
         return slots if self.subset is None else self.subset[slots]
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(NamedTuple):
     """Samples of one set in one epoch."""
 
     source: Source
@@ -87,7 +88,7 @@ class Sampler:
         while count:
             epoch, start = divmod(position, self.epoch_length)
             stop = min(self.epoch_length, start + count)
-            epoch_key = derive_key(self.key, epoch)
+            epoch_key = _key_of_epoch(self.key, epoch)
             slots = permuted_range(start, stop, self.epoch_length, epoch_key)
             if len(self.sources) == 1:
                 yield Draw(self.sources[0], epoch, self.sources[0].samples_at(slots, epoch_key).tolist())

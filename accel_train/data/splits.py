@@ -7,8 +7,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from accel_train.base.batches import map_leaves
 from accel_train.base.errors import UserError
 from accel_train.config.conversion import to_plain
+from accel_train.config.privacy import without_known_credentials
 from accel_train.task import Data, Task, defines
 
 
@@ -22,6 +24,14 @@ class Splits:
     sample_weights: Any
     info: dict[str, Any]
     batch_sampler: Any
+    predict: Any = None
+    splits_itself: bool = False
+
+    def to_predict(self, task: Task) -> dict[str, Any]:
+        """Checked only now, since training does not need it."""
+        if isinstance(self.predict, Mapping):
+            raise UserError("Data.predict takes one dataset, not a dict. Join several in a ConcatDataset.")
+        return _named_sets(task, "predict", self.predict)
 
     def lengths(self) -> dict[str, int | None]:
         train = {name if name == "train" else f"train/{name}": dataset for name, dataset in self.train.items()}
@@ -30,10 +40,10 @@ class Splits:
 
 def is_stream(dataset: Any) -> bool:
     can_be_indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
-    return isinstance(dataset, IterableDataset) or _is_hugging_face_stream(dataset) or not can_be_indexed
+    return isinstance(dataset, IterableDataset) or is_hugging_face_stream(dataset) or not can_be_indexed
 
 
-def _is_hugging_face_stream(dataset: Any) -> bool:
+def is_hugging_face_stream(dataset: Any) -> bool:
     return _is_hugging_face(dataset) and not hasattr(dataset, "__len__")
 
 
@@ -41,11 +51,22 @@ def _is_hugging_face(dataset: Any) -> bool:
     return type(dataset).__module__.startswith("datasets.")
 
 
+def redrawn_in(dataset: Any) -> list[Any]:
+    """The dataset if it has `set_epoch`, else those that have one inside wrappers like Subset and ConcatDataset."""
+    if hasattr(dataset, "set_epoch"):
+        return [dataset]
+    inside = getattr(dataset, "__dict__", {})
+    several = inside.get("datasets")
+    several = several.values() if isinstance(several, dict) else several if isinstance(several, list | tuple) else ()
+    found = [own for inner in (inside.get("dataset"), *several) if inner is not None for own in redrawn_in(inner)]
+    return list({id(own): own for own in found}.values())
+
+
 def length_of(dataset: Any) -> int | None:
     return len(dataset) if hasattr(dataset, "__len__") else None
 
 
-def check_splits(task: Task, data: Any) -> Splits:
+def check_splits(task: Task, data: Any, credentials: list[str]) -> Splits:
     if not isinstance(data, Data):
         raise UserError(f"build_data must return accel_train.Data(train=...), not {type(data).__name__}.")
     train, val, test = (_named_sets(task, split, getattr(data, split)) for split in ("train", "val", "test"))
@@ -54,7 +75,13 @@ def check_splits(task: Task, data: Any) -> Splits:
     train = {name.removeprefix("train/"): dataset for name, dataset in train.items()}
     # Through JSON, so that the model sees the same values now as when it is rebuilt from a file.
     info = json.loads(json.dumps(to_plain(data.info)))
-    return Splits(train, val, test, data.sample_weights, info, data.batch_sampler)
+    info = map_leaves(
+        lambda leaf: without_known_credentials(leaf, credentials) if isinstance(leaf, str) else leaf, info
+    )
+    sets = [*train.values(), *val.values(), *test.values(), *([] if data.predict is None else [data.predict])]
+    if data.splits_itself and not any(map(is_stream, sets)):
+        raise UserError("Data.splits_itself is for streams, and build_data gave none. Leave it out.")
+    return Splits(train, val, test, data.sample_weights, info, data.batch_sampler, data.predict, data.splits_itself)
 
 
 def _named_sets(task: Task, split: str, given: Any) -> dict[str, Any]:
@@ -86,4 +113,4 @@ def _named_sets(task: Task, split: str, given: Any) -> dict[str, Any]:
 
 
 def _has_format(dataset: Any) -> bool:
-    return bool(dataset._formatting if _is_hugging_face_stream(dataset) else dataset.format["type"])  # noqa: SLF001 (a stream has no public one)
+    return bool(dataset._formatting if is_hugging_face_stream(dataset) else dataset.format["type"])  # noqa: SLF001 (a stream has no public one)

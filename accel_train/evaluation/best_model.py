@@ -12,16 +12,15 @@ import torch
 from torch import nn
 
 from accel_train.base.errors import UserError
-from accel_train.base.hazards import warn_of
+from accel_train.base.hazards import FIRST_RULES, Hazard, refuse
 from accel_train.base.host_copy import host_copy
-from accel_train.config.best_metric import Direction, direction_by_name, key_of_best, unknown_direction
+from accel_train.config.best_metric import Direction, choose_direction, key_of_best, weight_of_best
 from accel_train.config.schema import EvalConfig
 from accel_train.context import Run, RunState
 from accel_train.model.weight_loading import explain_left_out, load_weights
 from accel_train.runtime.shards import gathered, placed_like
 from accel_train.storage import checkpoints as store
-from accel_train.storage import layout
-from accel_train.storage.run_folder import set_aside
+from accel_train.storage import layout, own_files, weight_sources
 from accel_train.storage.weights import load_tensors, model_tensors, read_weights, save_weights_in_turn
 from accel_train.task import defines
 
@@ -44,20 +43,12 @@ class BestModel:
             return
         if not (run.data.val or defines(run.task, "model_metrics")):
             raise UserError("--eval.best needs a validation set, and build_data gave none.")
-        if defines(run.task, "metrics"):  # else only the first validation tells whether it is a loss term
+        # Otherwise only the first validation tells whether it is a loss term.
+        if defines(run.task, "metrics") or not weight_of_best(run.config):
             self._direction = self._choose_direction(is_loss_term=False)
 
     def _choose_direction(self, is_loss_term: bool) -> Direction:
-        best, weights = self._config.best or "", self._run.config.loss_weights
-        weight = next((weight for term, weight in weights.items() if f"/{best}".endswith(f"/{term}")), 1.0)
-        direction: Direction | None = direction_by_name(best)
-        if self._config.direction != "auto":
-            direction = self._config.direction
-        elif is_loss_term and weight:  # a term named dice or ssim is minimised all the same
-            direction = "min" if weight > 0 else "max"
-        if direction is None:
-            direction = "min"
-            warn_of(*unknown_direction(best))
+        direction, best = choose_direction(self._run.config, is_loss_term, self._run.rules), self._config.best
         log.info(f"The best model is the one with the {'lowest' if direction == 'min' else 'highest'} {best}.")
         return direction
 
@@ -94,7 +85,7 @@ class BestModel:
 
 def load_best(run: Run, model: nn.Module, path: Path) -> int:
     """Load the best weights, in whatever shapes they had, and return their step."""
-    stored, info = read_weights(path)
+    stored, info = weight_sources.read_any(path)
     if cause := explain_left_out(load_weights(run.task, model, stored, info, model_tensors(model)), info):
         raise UserError(f"The weights {path} cannot be loaded. {cause}")
     return info.step
@@ -114,9 +105,9 @@ def adapt_to_launch(state: RunState, is_reopened: bool, has_other_metric: bool) 
 def restore_best_file(run: Run, model: nn.Module) -> None:
     """Collective. The file may come from steps that a kill took back, or be missing on a new disk."""
     own = model_tensors(model)
-    is_filled_in = run.checkpoint and not run.config.export_trainable_only
+    is_filled_in = run.state.best_step is not None and not run.config.export_trainable_only
     left_out = run.checkpoint.info.left_out if run.checkpoint and is_filled_in else {}
-    whole = ((name, gathered(own[name].detach())) for name in (left_out if run.state.best_step is not None else ()))
+    whole = ((name, gathered(own[name].detach())) for name in left_out)
     constant = {name: host_copy(tensor) for name, tensor in whole if run.peers.is_main}
     if not run.peers.on_main(lambda: _match_file_to_state(run, own, constant)):
         run.state.best_value, run.state.best_step = None, None
@@ -125,7 +116,7 @@ def restore_best_file(run: Run, model: nn.Module) -> None:
 def _match_file_to_state(run: Run, own: Mapping[str, Any], constant: Mapping[str, Any]) -> bool:
     step, path = run.state.best_step, run.folder / layout.BEST_MODEL
     if step is None:
-        path.unlink(missing_ok=True)
+        own_files.remove(run.folder, [layout.BEST_MODEL])
         return False
     try:
         if path.exists() and read_weights(path, with_tensors=False)[1].step == step:
@@ -134,8 +125,13 @@ def _match_file_to_state(run: Run, own: Mapping[str, Any], constant: Mapping[str
         log.warning(f"{error} Rebuilding it from its checkpoint.")
     source = run.folder / layout.CHECKPOINTS / store.checkpoint_name(step)
     if not source.exists() or store.find_damage(source):
-        log.warning(f"The best weights, of step {step}, are lost with {source}. The search starts again.")
-        set_aside(run.folder, [layout.BEST_MODEL], "best")
+        hazard = Hazard(
+            "best model",
+            f"The best weights, of step {step}, are lost with {source}.",
+            f"Put that or {layout.BEST_MODEL} back. With --accept-changes, the search starts again from here.",
+        )
+        refuse(FIRST_RULES if run.config.accept_changes else run.rules, hazard)
+        own_files.set_aside(run.folder, [layout.BEST_MODEL], "best")
         return False
     checkpoint = store.open_checkpoint(source)
     stored = checkpoint.evaluation_weights(with_ema=not best_is_raw(run.config.eval))

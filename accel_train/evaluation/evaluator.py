@@ -8,14 +8,12 @@ from typing import Any
 from torch import nn
 
 from accel_train.base.batches import some_samples
-from accel_train.config.best_metric import key_of_best
-from accel_train.config.mailbox import Validation
+from accel_train.config.feedback import Validation
 from accel_train.context import Run, RunState
 from accel_train.evaluation.best_model import BestModel, best_is_raw
 from accel_train.evaluation.inference import call_on, independently, inference
 from accel_train.evaluation.measuring import batches_of, marked_raw, measure, model_metrics
-from accel_train.model.ema import Ema
-from accel_train.model.evaluation_weights import evaluation_weights
+from accel_train.model.ema import Ema, evaluation_weights
 from accel_train.model.exporting import export_weights
 from accel_train.model.replicas import require_equal_replicas
 from accel_train.reporting.reporter import Reporter
@@ -30,23 +28,9 @@ class ModelEvaluator:
 
     def __init__(self, run: Run, model: nn.Module, ema: Ema, reporter: Reporter) -> None:
         self._run, self._model, self._ema, self._reporter = run, model, ema, reporter
-        self._best = BestModel(run, model)
         self._loss_terms: set[str] = set()
         self._is_raw = run.config.eval.weights == "raw"
-        self._check_name_of_best()
-
-    def _check_name_of_best(self) -> None:
-        """One sample is enough to learn the metrics' names, and spares the wait for the first validation."""
-        run, best = self._run, self._run.config.eval.best
-        has_other_metrics = defines(run.task, "summarize") or defines(run.task, "model_metrics")
-        has_other_metrics |= bool({best, f"val/{best}"} & (run.names_in_loop or set()))  # a copied loop may add it
-        if best and run.state.step == 0 and defines(run.task, "metrics") and not has_other_metrics:
-            with inference(run, self._model):
-                metrics = self._measure(run.data.val, limit=1)
-            if metrics:
-                key_of_best(
-                    best, metrics | (marked_raw(metrics, run.data.val) if run.config.eval.weights == "both" else {})
-                )
+        self._best = BestModel(run, model)
 
     def validate(self) -> dict[str, float]:
         """Return the metrics of the validation sets, like `val/loss`, for the weights of --eval.weights."""
@@ -61,8 +45,8 @@ class ModelEvaluator:
         metrics = self._score(score, run.data.val)
         if not run.ending.signal:
             run.state.validated_step = run.state.step
-        if metrics and run.config._mailbox:  # the same dict, which the loop may add to
-            run.config._mailbox.validations.append(Validation(run.state.logged_step, metrics))
+        if metrics and run.config._call.feedback:  # the same dict, which the loop may add to
+            run.feedback.validations.append(Validation(run.state.logged_step, metrics))
         return metrics
 
     def keep_if_best(self, metrics: Mapping[str, float]) -> bool:
@@ -73,6 +57,8 @@ class ModelEvaluator:
         run = self._run
         if run.ending.signal:
             return False
+        if run.config.eval.best:
+            run.writes.release()  # best.safetensors cannot wait
         is_best = self._best.consider(metrics, self._loss_terms)
         if is_best:
             with run.clock.paused(), self._weights(is_raw=best_is_raw(run.config.eval)):
@@ -84,10 +70,11 @@ class ModelEvaluator:
     def test(self) -> dict[str, float]:
         """Return the metrics of the test sets: for the best weights if those are tracked, else as `validate` does."""
         run, metrics = self._run, {}
-        score = partial(self._measure, run.data.test, run.config.eval.samples if run.config._is_trial else None)
+        score = partial(self._measure, run.data.test, run.config.eval.samples if run.is_trial else None)
         if run.data.test and run.state.best_step is None:
             metrics = self._score(score, run.data.test)
         elif run.data.test and not run.ending.signal:
+            run.writes.release()  # which brings best.safetensors back to this step
             with run.clock.paused(), self._best.applied(), inference(run, self._model):
                 metrics = score()
         if not run.ending.signal:
@@ -154,6 +141,8 @@ class ModelEvaluator:
             if measured is None:
                 return {}
             metrics |= measured.metrics
+            if not defines(run.task, "metrics"):  # a term may come in evaluation only
+                self._reporter.terms.pool({term for row in measured.rows for term in row.values})
         return metrics
 
     def _can_visualize(self) -> bool:
@@ -169,10 +158,12 @@ def forget_unlogged_validation(state: RunState) -> None:
 def visualize_set(run: Run, model: nn.Module, name: str, dataset: Any, write: Callable[[str, Any, str], None]) -> None:
     """Collective; only the main process does the work."""
     with (
-        closing(batches_of(run, name, dataset, run.config.media.samples).of_process(0, 1)) as batches,
+        closing(run.eval_workers.load_here(batches_of(run, name, dataset, run.config.media.samples))) as batches,
         independently(run),
     ):
-        for batch in batches if run.peers.is_main else ():
+        if not run.peers.is_main:
+            return
+        for batch in batches:
             if run.signals.received:
                 return
             media = call_on(run, name, batch, partial(run.task.visualize, model))

@@ -18,22 +18,31 @@ def per_sample(method: str, values: Any, size: int) -> dict[str, Any]:
     for name, value in values.items():
         if isinstance(value, list | tuple) and value and all(isinstance(item, Tensor) for item in value):
             is_alike = all(item.shape == value[0].shape for item in value)
-            value = torch.stack(list(value)) if is_alike else [item.cpu() for item in value]
-        elif isinstance(value, list | tuple | np.ndarray) and _are_numbers(value):
+            value = torch.stack(list(value)) if is_alike else [_on_host(item) for item in value]
+        elif isinstance(value, list | tuple | np.ndarray) and are_numbers(value):
             value = torch.from_numpy(np.array(value))
-        shape = tuple(value.shape) if isinstance(value, Tensor) else (len(value),) if hasattr(value, "__len__") else ()
+        shape = tuple(value.shape) if isinstance(value, Tensor) else (len(value),) if _is_list(value) else ()
         if shape[:1] != (size,):
             raise UserError(
                 f"{method} gave {name!r} the shape {shape} for {size} samples. Give one value per sample: "
                 "average over every dimension but the first."
             )
         if isinstance(value, Tensor):
-            value = value.to("cpu", torch.float32 if value.dtype in (torch.bfloat16, torch.half) else None, copy=True)
+            value = _on_host(value)
         checked[name] = value if isinstance(value, Tensor) else list(value)
     return checked
 
 
-def _are_numbers(values: Any) -> bool:
+def _is_list(value: Any) -> bool:
+    return hasattr(value, "__len__") and not isinstance(value, str | Mapping)
+
+
+def _on_host(value: Tensor) -> Tensor:
+    is_narrow = value.dtype in (torch.bfloat16, torch.half)
+    return value.detach().to("cpu", torch.float32 if is_narrow else None, copy=True)
+
+
+def are_numbers(values: Any) -> bool:
     try:
         return np.asarray(values).dtype.kind in "biuf"
     except ValueError:  # lists of unequal lengths

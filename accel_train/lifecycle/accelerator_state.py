@@ -3,6 +3,8 @@
 import io
 import logging
 import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,16 @@ import torch
 from accelerate.utils import RNG_STATE_NAME
 from torch import nn
 
-from accel_train.base.accelerate_private import Kind, given_to
+from accel_train.base.accelerate_private import Kind
 from accel_train.base.errors import UserError, shortlist
+from accel_train.base.files import partial_path
+from accel_train.base.refused_pairs import refuse_pairs
 from accel_train.context import Run
+from accel_train.runtime.accelerator import multiply_loss_scale
 from accel_train.runtime.prepared import KINDS, Prepared, class_name, holding_only
-from accel_train.storage.checkpoints import SCALER, Checkpoint
-from accel_train.storage.plain_pickles import disk_errors_shown, refusing_code, require_plain
+from accel_train.storage import own_files
+from accel_train.storage.checkpoints import PROCESSES, SCALER, Checkpoint
+from accel_train.storage.plain_pickles import disk_errors_shown, load_pickle, refusing_code, require_plain
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +42,21 @@ def _numbered(by_kind: dict[Kind, list[Any]]) -> dict[Kind, list[Any]]:
     }
 
 
+@contextmanager
+def _views_copied(models: list[nn.Module]) -> Iterator[None]:
+    """cuDNN makes an LSTM's parameters views of one buffer. safetensors would take them for ties, and keep one."""
+
+    def copy_views(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and value.nbytes < value.untyped_storage().nbytes():
+                state[name] = value.clone()
+
+    with ExitStack() as hooks:
+        for model in models:
+            hooks.enter_context(model.register_state_dict_post_hook(copy_views))
+        yield
+
+
 def refuse_what_cannot_be_saved(run: Run, prepared: Prepared) -> None:
     for kind in ("optimizers", "schedulers", "custom_objects"):
         for item in prepared.by_kind[kind]:
@@ -45,28 +66,25 @@ def refuse_what_cannot_be_saved(run: Run, prepared: Prepared) -> None:
             except (AttributeError, TypeError, pickle.PicklingError) as error:
                 raise UserError(f"{owner} cannot be saved: {error}. Keep tensors, numbers and strings in it.") from None
             require_plain(io.BytesIO(saved.getvalue()), owner)
-    if prepared.by_kind["optimizers"] and run.accelerator.scaler is not None:
-        raise UserError(
-            "A second prepared optimizer does not work with --precision fp16: Accelerate would unscale its gradients "
-            "twice. Use bf16, or return both optimizers from the task's build_optimizer."
-        )
-    if run.config.distributed.exact_sum and prepared.by_kind["optimizers"]:
-        raise UserError(
-            "--distributed.exact-sum does not cover a second prepared optimizer. Make its parameters part of the "
-            "task's model, and return both optimizers from build_optimizer."
-        )
-    if given_to(run.accelerator, "dataloaders"):
-        log.warning(
-            "A DataLoader that the loop has prepared starts from its beginning at each resume: its place is not saved."
+    if prepared.by_kind["optimizers"]:
+        refuse_pairs(
+            {
+                "second optimizer in fp16": run.accelerator.scaler is not None,
+                "exact sum with second optimizer": run.config.distributed.exact_sum,
+            }
         )
 
 
-def save_accelerator_state(run: Run, prepared: Prepared, folder: Path) -> None:
+def save_accelerator_state(run: Run, prepared: Prepared, checkpoint: Path) -> None:
     """On every process, since hooks of the user's may be collective. The main one writes."""
-    with holding_only(run.accelerator, _numbered(prepared.by_kind), with_scaler=run.peers.is_main), disk_errors_shown():
+    folder = partial_path(checkpoint)
+    holding = holding_only(run.accelerator, _numbered(prepared.by_kind), with_scaler=run.peers.is_main)
+    with holding, disk_errors_shown(), _views_copied(prepared.by_kind["models"]):
         run.accelerator.save_state(str(folder))
-    (folder / f"{RNG_STATE_NAME}_{run.peers.rank}.pkl").unlink(missing_ok=True)  # generators are seeded by step
-    for pattern in ("optimizer_*.bin", "scheduler*.bin", "custom_checkpoint_*.pkl") if run.peers.is_main else ():
+    own_files.discard_scratch(checkpoint, f"{RNG_STATE_NAME}_{run.peers.rank}.pkl")  # generators are seeded by step
+    if not run.peers.is_main:
+        return
+    for pattern in ("optimizer_*.bin", "scheduler*.bin", "custom_checkpoint_*.pkl"):
         for file in folder.glob(pattern):
             require_plain(file, f"The state that the loop gave to the Accelerator ({file.name})")
 
@@ -88,9 +106,12 @@ def load_accelerator_state(run: Run, prepared: Prepared, checkpoint: Checkpoint)
             place = next((n for n, item in enumerate(unmatched) if class_name(kind, item) == name), None)
             matched[kind].append(_Placeholder() if place is None else unmatched.pop(place))
     with_scaler = SCALER in checkpoint.manifest["files"]
-    with holding_only(run.accelerator, _numbered(matched), with_scaler), refusing_code(checkpoint.path):
+    holding = holding_only(run.accelerator, _numbered(matched), with_scaler)
+    with holding, refusing_code(checkpoint.path), _views_copied(prepared.by_kind["models"]):
         # Through the host, or optimizers' step counts would land on a GPU, and be waited for at each step.
         run.accelerator.load_state(str(checkpoint.path), map_location="cpu")
+    if with_scaler and run.accelerator.scaler is not None:
+        multiply_loss_scale(run.accelerator, len(load_pickle(checkpoint.path / PROCESSES)) / run.peers.count)
 
 
 def _listed(by_kind: dict[str, list[str]]) -> str:

@@ -1,6 +1,5 @@
 """Prove that all processes take part in one run: the same settings, code, data and folder."""
 
-import os
 import time
 import uuid
 from collections.abc import Iterator
@@ -10,18 +9,20 @@ from typing import Any
 
 import torch
 
-from accel_train.base.atomic_files import scratch_folder, sha256, write_text
 from accel_train.base.errors import UserError, shortlist
+from accel_train.base.files import sha256
 from accel_train.config.conversion import flag_name, flatten, public_fields
 from accel_train.config.layers import describe
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import task_file, task_name
 from accel_train.config.traits import ONE_OFF, PER_MACHINE, with_trait
-from accel_train.data.sample_prints import differing, take_prints
+from accel_train.data.contents import differing
+from accel_train.data.sample_prints import sets_that_vary, take_prints
 from accel_train.data.splits import Splits
 from accel_train.data.train_loader import TrainLoader
 from accel_train.runtime.collectives import Peers
 from accel_train.runtime.resource_errors import DISK_ERRORS
+from accel_train.storage import own_files
 from accel_train.storage.records import Identity, Print
 from accel_train.task import Task
 
@@ -66,9 +67,9 @@ def agreed_prints(
     if not any(differing(everyone[0], other) for other in (*everyone[1:], stored)):
         return everyone[0]
     with peers.alone():
-        again = take_prints(data, loader, device)
+        varying = sets_that_vary(data, loader, device)
     peers.wait()
-    random = {name for names in peers.gather([name for name in own if own[name] != again.get(name)]) for name in names}
+    random = set[str]().union(*peers.gather(varying))
     first = {name: found for name, found in everyone[0].items() if name not in random}
     for rank, other in enumerate(everyone):
         if names := differing(first, other):
@@ -99,10 +100,9 @@ def _probe(folder: Path, peers: Peers) -> Iterator[str | None]:
 
     def try_it() -> str | None:
         try:
-            scratch = stack.enter_context(scratch_folder(folder / "probe"))
-            write_text(scratch / "first" / "file", "probe")
-            os.truncate(scratch / "first" / "file", 0)
-            return str((scratch / "first").rename(scratch / uuid.uuid4().hex).relative_to(folder))
+            scratch = stack.enter_context(own_files.scratch_folder(folder / "probe"))
+            own_files.try_file_system(scratch, name := uuid.uuid4().hex)
+            return str((scratch / name).relative_to(folder))
         except OSError as error:
             if error.errno in DISK_ERRORS:  # a finished run needs no room, and any other says so itself
                 return None

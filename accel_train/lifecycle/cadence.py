@@ -11,7 +11,7 @@ from accel_train.training.guard import skips_in_a_row
 from accel_train.training.step_result import Step
 
 
-@dataclass(frozen=True)
+@dataclass
 class Due:
     """What the loop should do before its next step."""
 
@@ -28,7 +28,7 @@ class Due:
 class Cadence:
     """Says what is due, from the step, the config and the caller's requests. It does none of it."""
 
-    def __init__(self, run: Run, reporter: Reporter, checkpoints: Checkpoints | None = None) -> None:
+    def __init__(self, run: Run, reporter: Reporter, checkpoints: Checkpoints) -> None:
         self._run, self._terms, self._checkpoints = run, reporter.terms, checkpoints
         for group in ("eval", "checkpoint"):  # refuses a stream without epochs now, and not after the first step
             self._is_interval_over(group, 1)
@@ -38,17 +38,16 @@ class Cadence:
         run = self._run
         if run.checkpoint is None:
             return Due(validate=run.config.eval.at_start, is_extra=True, visualize=run.config.eval.at_start)
-        return Due(log=run.is_trained, **self._evaluations(is_requested=False))
+        return Due(log=run.is_trained, **self._evaluations(run.is_trained, is_requested=False))
 
-    def agree(self, step: Step, has_save_failed: bool = False) -> Due:
+    def agree(self, step: Step) -> Due:
         """Return what is due after this step. Collective: it also settles the training time, and whether to stop."""
-        run, config, state = self._run, self._run.config, self._run.state
-        has_save_failed |= self._checkpoints is not None and self._checkpoints.has_failed
-        requests = [float(request in step._requests) for request in ("stop", "save", "evaluate")]
-        seconds, signal, failed, stop, save, evaluate = run.peers.largest(
-            [run.clock.lap(), float(run.signals.received), float(has_save_failed), *requests]
-        )
+        run, config, state, requests = self._run, self._run.config, self._run.state, step._requests
+        own = [run.clock.lap(), run.signals.received, self._checkpoints.has_failed]
+        own += ["stop" in requests, "save" in requests, "evaluate" in requests]
+        seconds, signal, failed, stop, save, evaluate = run.peers.largest(own)
         earlier, state.seconds = state.seconds, state.seconds + seconds
+        run.ending.seconds_of_last_step = seconds
         if signal or stop:
             run.ending.stop(int(signal))
 
@@ -56,20 +55,21 @@ class Cadence:
             is_periodic = state.seconds // (60 * minutes) > earlier // (60 * minutes)
         else:
             is_periodic = self._is_interval_over("checkpoint", state.step)
+        is_periodic = is_periodic and not run.writes.is_held  # an edit is on trial for one more step
         is_periodic |= is_due(state.step, config.checkpoint.keep_every)
         # A string of skipped steps must not push the last good checkpoint out. A lone one does no harm.
         is_periodic = is_periodic and skips_in_a_row(state) < 2 and not self._terms.are_in_doubt()
-        train_every = config.media.train_every
+        is_last, train_every = run.is_trained, config.media.train_every
         return Due(
-            log=run.is_trained or is_due(state.step, config.log.every),
-            visualize_training=train_every is not None and (run.is_trained or is_due(state.step, train_every)),
+            log=is_last or is_due(state.step, config.log.every),
+            visualize_training=train_every is not None and (is_last or is_due(state.step, train_every)),
             save=bool(is_periodic or save or failed),  # a failed save is raised by the next one, on every process
-            **self._evaluations(is_requested=bool(evaluate)),
+            **self._evaluations(is_last, is_requested=bool(evaluate)),
         )
 
-    def _evaluations(self, is_requested: bool) -> dict[str, bool]:
-        run, config, state = self._run, self._run.config, self._run.state
-        validate = run.is_trained or self._is_interval_over("eval", state.step)
+    def _evaluations(self, is_last: bool, is_requested: bool) -> dict[str, bool]:
+        config, state = self._run.config, self._run.state
+        validate = is_last or self._is_interval_over("eval", state.step)
         visualize = is_due(state.step, config.media.val_every) if config.media.val_every else validate
         return {
             "validate": (validate and state.validated_step != state.step) or is_requested,

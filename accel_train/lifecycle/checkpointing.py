@@ -2,9 +2,9 @@
 
 import itertools
 import logging
-import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,17 +14,18 @@ from typing import Any
 
 from torch import nn
 
-from accel_train.base.atomic_files import partial_path, replacing, sha256, write_text
-from accel_train.base.errors import UserError
+from accel_train.base.errors import StateLost, UserError
+from accel_train.base.files import partial_path, sha256, unused_path
 from accel_train.base.host_copy import host_copy
 from accel_train.base.name_globs import named_parameters
-from accel_train.context import Run
+from accel_train.context import Run, Stage
 from accel_train.evaluation.best_model import restore_best_file
 from accel_train.evaluation.evaluator import forget_unlogged_validation
 from accel_train.lifecycle import accelerator_state
+from accel_train.lifecycle.note_taking import Notes
 from accel_train.lifecycle.process_state import load_process_state, process_state
-from accel_train.model.ema import Ema
-from accel_train.model.evaluation_weights import evaluation_weights
+from accel_train.lifecycle.stepping import Stepper
+from accel_train.model.ema import Ema, evaluation_weights
 from accel_train.model.left_out import without
 from accel_train.model.replicas import require_equal_replicas
 from accel_train.model.snapshots import snapshot, switches
@@ -33,12 +34,14 @@ from accel_train.reporting.reporter import Reporter
 from accel_train.runtime.collectives import is_lost_peer, is_timeout
 from accel_train.runtime.prepared import Prepared, is_prepared
 from accel_train.storage import checkpoints as store
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files
+from accel_train.storage.folder_lock import taken_folder
 from accel_train.storage.mirror import Mirror
 from accel_train.storage.plain_pickles import load_pickle, write_pickle
 from accel_train.storage.records import Manifest
 from accel_train.storage.run_folder import update_record
-from accel_train.storage.weights import WeightsInfo, model_tensors, write_tensors
+from accel_train.storage.thinning import Thinning
+from accel_train.storage.weights import FROM_IDENTITY, WeightsInfo, model_tensors, write_tensors
 from accel_train.training.guard import skips_in_a_row
 
 log = logging.getLogger(__name__)
@@ -60,15 +63,19 @@ class Checkpoints:
         self._optimizer = unwrapped(optimizers)
         self._folder = run.folder / layout.CHECKPOINTS
         self._saved_step = run.state.step
+        self._prepared: Prepared | None = None
+        self._newest: tuple[Path, str] | None = None
+        """The path and id of this launch's latest checkpoint."""
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._abandoned, self._launch = threading.Event(), next(_launches)
-        self._mirror = Mirror(run.config, self._folder, run.state.first_step) if run.peers.is_main else None
+        self._mirror = Mirror(run.config, self._folder) if run.peers.is_main else None
+        self._thinning = Thinning(run.config.checkpoint)
 
     @property
     def has_failed(self) -> bool:
         """Whether the last checkpoint or record could not be written. The next `save` or `wait` raises why."""
-        return (self._failure or self._run.trace.failure) is not None
+        return (self._failure or self._run.ending.failure) is not None
 
     def restore(self) -> None:
         """Bring the state, the logs and the best model back to the newest checkpoint, or to the start. Collective.
@@ -77,7 +84,7 @@ class Checkpoints:
         since they decide its shapes.
         """
         run, checkpoint = self._run, self._run.checkpoint
-        if run.trace.prepared is not None:
+        if self._prepared is not None:
             raise UserError(
                 "The loop calls checkpoints.restore() twice, which would take the state back and not the step."
             )
@@ -86,7 +93,7 @@ class Checkpoints:
                 "The loop calls checkpoints.restore() before accelerator.prepare(optimizer). Prepare first, or "
                 "Accelerate neither steps the optimizer under its loss scale nor restores what belongs to it."
             )
-        prepared = run.trace.prepared = Prepared(run.accelerator)
+        prepared = self._prepared = Prepared(run.accelerator)
         accelerator_state.refuse_what_cannot_be_saved(run, prepared)  # now, and not at the first save
         process_state(run, self._model)
         if checkpoint:
@@ -94,11 +101,19 @@ class Checkpoints:
             accelerator_state.load_accelerator_state(run, prepared, checkpoint)
             self._ema.load(checkpoint.weights("ema"))
             self._load_process_state(load_pickle(checkpoint.path / store.PROCESSES))
+        self._notes = Notes(run, self._model, self._ema, self._reporter, self._mirror)
+        run.cycle.stepper = Stepper(run, prepared, self._notes, self._save_for_signal)
+        if not run.resumption.edits:
+            run.writes.release()
         self._reporter.open()
-        restore_best_file(run, self._model)
+        run.writes.do(partial(restore_best_file, run, self._model))
         run.cleanup.callback(self._close)
         run.cleanup.push(self._save_after_error)
-        if self._mirror and checkpoint:
+        if checkpoint:
+            run.writes.do(self._mirror_soon)
+
+    def _mirror_soon(self) -> None:
+        if self._mirror:
             self._mirror.catch_up()
 
     def _load_process_state(self, processes: list[dict[str, Any]]) -> None:
@@ -111,34 +126,34 @@ class Checkpoints:
 
         It first waits for the previous checkpoint, and raises that one's failure.
         """
-        run, state, prepared = self._run, self._run.state, self._run.trace.prepared
+        run, state, prepared = self._run, self._run.state, self._prepared
         if prepared is None:
             raise UserError("The loop calls checkpoints.save() before checkpoints.restore().")
+        if run.is_trained or run.is_stopping:
+            self._notes.conclude()
         self._wait()
         self._reporter.terms.pool()
         if not (run.config.checkpoint.never or state.step == self._saved_step):
             self._start(prepared)
-        if any(run.peers.gather(run.trace.failure)):
+        if any(run.peers.gather(run.ending.failure)):
             self.wait()
 
     def _start(self, prepared: Prepared) -> None:
         run, state = self._run, self._run.state
-        if run.trace.finite_step == state.step:
+        if run.cycle.stage is Stage.HAS_GRADIENTS and run.cycle.step == state.step:
             raise UserError(
                 "The loop calls checkpoints.save() within a step, so a resume would take that step twice. "
                 "Call it after run.state.step has risen, or ask for it with step.request_save()."
             )
-        prepared.refuse_latecomers()
+        prepared.refuse_late_additions()
+        prepared.refuse_changed_constants()
         require_equal_replicas(run, self._model)
-        if run.peers.is_main and not (run.folder / layout.LOCK).exists():
-            run.trace.failure = UserError(
-                f"The run folder {run.folder} was moved or deleted while the run trained. Step {state.logged_step} is "
-                "saved in a new folder of that name, and the same command resumes from there."
-            )
+        self._notes.conclude()
         self._saved_step = state.step
-        path = self._folder / store.checkpoint_name(state.logged_step)
+        path, checkpoint_id = self._newest = run.peers.on_main(lambda: (self._place_to_save(), uuid.uuid4().hex[:12]))
+        self._notes.open(path, checkpoint_id)
         try:
-            accelerator_state.save_accelerator_state(run, prepared, partial_path(path))
+            accelerator_state.save_accelerator_state(run, prepared, path)
         except OSError as error:
             self._fail(path, error)
         # Also the point after which the main process may count on the others' files of `save_state`.
@@ -146,18 +161,44 @@ class Checkpoints:
         own = process_state(run, self._model) | self._reporter.state_dict()
         failures, processes = zip(*run.peers.gather((self._failure, own)), strict=True)
         if failure := next(filter(None, failures), None):
-            shutil.rmtree(partial_path(path), ignore_errors=True)
+            own_files.discard_scratch(path)
             raise failure
         info = run.weights_info(self._model, run.built.left_out.checksums())
         writers, manifest = self._tensor_writers(info), None
         if run.peers.is_main:
-            manifest = self._manifest(info, prepared)
+            manifest = self._manifest(info, prepared) | {"id": checkpoint_id}
             writers[store.PROCESSES] = partial(write_pickle, list(processes))
         if not threading.main_thread().is_alive():  # a generator left open: at exit, Python starts no thread
             self._write(path, writers, manifest)
         elif writers:
             self._thread = threading.Thread(target=self._write, args=(path, writers, manifest), name="checkpoint")
             self._thread.start()
+
+    def _save_for_signal(self) -> bool:
+        """Returns whether this launch has written the checkpoint, and so can note the step after it."""
+        self.save()
+        self.wait()
+        if self._newest:
+            self._notes.open(*self._newest, is_last=True)
+        return self._newest is not None
+
+    def _place_to_save(self) -> Path:
+        """The checkpoint's path. A run that has lost its folder saves where it harms no other, and then ends."""
+        run, name = self._run, store.checkpoint_name(self._run.state.logged_step)
+        moved = f"The run folder {run.folder} was moved or deleted while the run trained"
+        if taken := taken_folder(self._folder):
+            path = unused_path(taken.with_name(f"{taken.name}-stopped")) / layout.CHECKPOINTS / name
+            run.ending.failure = UserError(
+                f"{moved}, and another run has that name now. Step {run.state.logged_step} is saved in {path}. "
+                "Give that as --resume, and the run's own folder or a new one as --out."
+            )
+            return path
+        if not (run.folder / layout.LOCK).exists():
+            run.ending.failure = UserError(
+                f"{moved}. Step {run.state.logged_step} is saved in a new folder of that name, and the same command "
+                "resumes from there."
+            )
+        return self._folder / name
 
     def _manifest(self, info: WeightsInfo, prepared: Prepared) -> Manifest:
         run = self._run
@@ -166,7 +207,7 @@ class Checkpoints:
             "phase": run.phase,
             "state": asdict(run.state),
             "identity": run.identity,
-            "weights": asdict(info),
+            "weights": {key: value for key, value in asdict(info).items() if key not in FROM_IDENTITY},
             "history": self._reporter.history.mark(),
             "shards": run.peers.count if run.built.sharded_root else 0,
             "prepared": prepared.class_names(),
@@ -212,21 +253,20 @@ class Checkpoints:
             self._await_shards(folder, manifest["shards"])
             store.commit(path, manifest, known)
             self._reporter.history.previous = path
-            update_record(run.folder, run_id=run.run_id, has_had_checkpoint=True)
-            store.thin_out(self._folder, run.config.checkpoint, run.state.first_step)
+            update_record(path.parents[1], run_id=run.run_id, has_had_checkpoint=True)
+            self._thinning.thin_out(path.parent, run.run_id)
             log.debug(f"Saved {path}")
             self._reporter.trackers.add_checkpoint(path)
-            if self._mirror:
-                self._mirror.catch_up()
+            self._mirror_soon()
         except Exception as error:
             self._fail(path, error)
-            if manifest is not None:
-                shutil.rmtree(folder, ignore_errors=True)
+            if manifest is not None and not taken_folder(path):
+                own_files.discard_scratch(path)
 
     def _fail(self, path: Path, error: Exception) -> None:
         self._failure = UserError(
             f"The checkpoint {path} could not be written: {getattr(error, 'strerror', None) or repr(error)}. "
-            "Earlier checkpoints are whole. Free some space or mend the cause, then run the same command."
+            "Earlier checkpoints are whole. Free some space or fix the cause, then run the same command."
         )
 
     def _await_shards(self, folder: Path, count: int) -> None:
@@ -240,7 +280,7 @@ class Checkpoints:
     def wait(self) -> None:
         """Wait until the last checkpoint is whole, and raise its failure. Collective."""
         self._wait()
-        if failure := self._run.peers.gather(self._run.trace.failure)[0]:
+        if failure := next(filter(None, self._run.peers.gather(self._run.ending.failure)), None):
             raise failure
 
     def _wait(self) -> None:
@@ -262,9 +302,9 @@ class Checkpoints:
     def _save_after_error(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """An error between two steps, as in evaluation or pictures, leaves good steps behind. It is raised after."""
         run, state = self._run, self._run.state
-        if not isinstance(error, Exception) or is_lost_peer(error) or is_timeout(error):
+        if not isinstance(error, Exception) or isinstance(error, StateLost) or is_lost_peer(error) or is_timeout(error):
             return
-        if not run.trace.is_between_steps or run.config.checkpoint.never or state.step == self._saved_step:
+        if run.cycle.stage is not Stage.BETWEEN_STEPS or run.config.checkpoint.never or state.step == self._saved_step:
             return
         with suppress(Exception):  # the first error is the one to tell
             if (
@@ -275,7 +315,10 @@ class Checkpoints:
                 self.save()
                 self.wait()
                 run.ending.is_saved_after_error = True
-                log.info(f"Step {state.logged_step} is saved. Mend the error below, and the same command resumes.")
+                log.info(
+                    f"Step {state.logged_step} is saved. Fix the error below, and the same command resumes; after a "
+                    "change of the task or its settings, with --accept-changes."
+                )
 
     def _close(self) -> None:
         """Whatever ended the run, a checkpoint that is on its way is worth finishing."""
@@ -283,12 +326,15 @@ class Checkpoints:
             self._thread.join(timeout=10 if self._run.built.sharded_root else None)
             self._abandoned.set()
             self._thread.join()
-        if self._mirror:
-            self._mirror.close(is_in_a_hurry=not self._run.ending.is_complete)
+        if self._mirror and not self._run.writes.is_held:
+            self._mirror.close(has_results=self._run.ending.is_complete)
+            if self._run.phase is None:  # the next phase trains on, and all are uploaded again after the last
+                self._mirror.require_results()
 
 
 def _write_shard(parts: dict[str, Any], path: Path) -> None:
-    with replacing(path) as partial_file:
+    with own_files.creating(path) as partial_file:
         write_pickle(parts, partial_file)
     parts.clear()
-    write_text(store.receipt_of(path), sha256(path))
+    with own_files.creating(store.receipt_of(path)) as receipt:
+        receipt.write_text(sha256(path))

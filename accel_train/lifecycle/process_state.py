@@ -28,9 +28,13 @@ def process_state(run: Run, model: nn.Module) -> dict[str, Any]:
 def load_process_state(run: Run, model: nn.Module, processes: list[dict[str, Any]]) -> dict[str, Any]:
     """Take this process's own state or, on another number of processes, the first one's. Returns it."""
     own = processes[run.peers.rank if len(processes) == run.peers.count else 0]
-    if defines(run.task, "load_state_dict") and own["task"]:
-        run.task.load_state_dict(back_on_device(own["task"], own.get("task_on_device", []), run.accelerator.device))
+    load_task_state(run, own)
     if buffers := own.get("buffers"):
         load_tensors(model, buffers, resizable=buffers)
     run.loader.load_state_dict(own["loader"], run.state.step)
     return own
+
+
+def load_task_state(run: Run, own: dict[str, Any]) -> None:
+    if defines(run.task, "load_state_dict") and own["task"]:
+        run.task.load_state_dict(back_on_device(own["task"], own.get("task_on_device", []), run.device))

@@ -1,29 +1,39 @@
 """Decide, on the main process, where a launch starts; then make the run folder match that point."""
 
+import logging
 import os
 import shutil
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from accel_train.base.atomic_files import scratch_folder, sha256, write_text
 from accel_train.base.errors import UserError
-from accel_train.config.layers import to_yaml
+from accel_train.base.files import sha256
+from accel_train.base.hazards import FIRST_RULES, RULES
 from accel_train.config.schema import Config
+from accel_train.context import Resumption
 from accel_train.lifecycle import compatibility
+from accel_train.lifecycle.provenance import describe_change, is_edited
 from accel_train.storage import checkpoints as store
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files, weight_sources
 from accel_train.storage.checkpoints import Checkpoint
-from accel_train.storage.mirror import Mirror, prepare_remote
+from accel_train.storage.mirror import complete_mirror, prepare_remote
+from accel_train.storage.notes import note_path, write_note
 from accel_train.storage.records import Identity, RunRecord
 from accel_train.storage.run_folder import (
     add_notice,
+    exported_files,
+    finished_identity,
     is_finished,
     read_record,
-    set_aside,
+    reopen,
     start_over,
     update_record,
+    write_settings,
 )
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,18 @@ class Origin:
     is_finished: bool = False
     is_named: bool = False
     """By --resume, and for the first time: after a kill, the same command must not go back again."""
+    data_info: dict[str, Any] = field(default_factory=dict)
+    """That of the run's weights."""
+    rules: int = RULES
+
+    def can_go_on(self, config: Config, is_longer: bool) -> bool:
+        """Whether steps remain, in this run or in a later phase."""
+        return not self.is_finished or is_longer or bool(config._call.phase and not config._call.phase.is_last)
+
+
+def _origin_at(checkpoint: Checkpoint, is_named: bool = False) -> Origin:
+    info = checkpoint.info
+    return Origin(checkpoint, checkpoint.manifest["identity"], False, is_named, info.data_info, info.rules)
 
 
 def find_origin(
@@ -51,11 +73,12 @@ def find_origin(
         checkpoint = store.open_checkpoint(config.resume)
         if store.list_checkpoints(folder / layout.CHECKPOINTS) and not is_kin(record, checkpoint):
             raise UserError(f"--out {folder} holds another run than --resume {config.resume}. Choose a new --out.")
-        return Origin(checkpoint, checkpoint.manifest["identity"], is_named=True)
+        return _origin_at(checkpoint, is_named=True)
     if is_finished(folder):
-        return Origin(None, record["identity"], is_finished=True)
+        identity, data_info = finished_identity(folder), weight_sources.read_info(folder).data_info
+        return Origin(None, identity, True, data_info=data_info, rules=identity.get("rules", FIRST_RULES))
     newest = latest_checkpoint(config, folder, checksums)
-    return Origin(newest, newest.manifest["identity"]) if newest else Origin()
+    return _origin_at(newest) if newest else Origin(rules=record.get("rules", RULES))
 
 
 def has_gone_back(config: Config, record: RunRecord, settings: dict[str, Any]) -> bool:
@@ -90,46 +113,87 @@ def latest_checkpoint(config: Config, folder: Path, checksums: dict[Path, str] |
             f"{folder} holds a run, but no checkpoint to resume from. Put one back into checkpoints/, start a new "
             "run from its weights with --init-from, or add --fresh to set it aside and start over."
         )
+    if checkpoint and record.get("has_had_checkpoint") and not is_kin(record, checkpoint):
+        raise UserError(
+            f"{checkpoint.path} is of another run than {folder}. Move it out of that folder, or resume from it with "
+            "--resume and a new --out."
+        )
     return checkpoint
 
 
-def begin(config: Config, folder: Path, origin: Origin, identity: Identity) -> tuple[Origin, str]:
-    """The first change to the folder, after everything about the launch was accepted. Gives the run's id too."""
-    notices = compatibility.review(origin.identity, identity, folder, config) if origin.identity else []
+@dataclass(frozen=True)
+class Decision:
+    """How a launch goes on, once all that can be known before its first step has been accepted."""
+
+    origin: Origin
+    run_id: str
+    notices: list[str]
+    resumption: Resumption
+
+
+def decide(config: Config, folder: Path, origin: Origin, identity: Identity) -> Decision:
+    """Raises for whatever would make it another run, unless that is accepted."""
+    notices, resumption = _review(config, folder, origin, identity)
     if origin.identity and origin.is_finished:
-        if not compatibility.has_other_length(origin.identity, identity):
-            Mirror(config, folder / layout.CHECKPOINTS, read_record(folder)["first_step"]).close(is_in_a_hurry=False)
-            return origin, read_record(folder)["run_id"]
-        origin = Origin(latest_checkpoint(config, folder), origin.identity)
+        if compatibility.has_other_length(origin.identity, identity):
+            origin = replace(origin, checkpoint=latest_checkpoint(config, folder), is_finished=False)
+        else:
+            for notice in notices:
+                log.warning(f"Notice: {notice}")
+            if not config._call.phase:
+                complete_mirror(config, folder)
+    record = RunRecord() if config.fresh else read_record(folder)
+    run_id = record.get("run_id") or uuid.uuid4().hex[:12]
+    if origin.checkpoint and not origin.is_named and not is_kin(record, origin.checkpoint):
+        run_id = origin.checkpoint.manifest["run_id"]
+    return Decision(origin, config._call.phase.run_id if config._call.phase else run_id, notices, resumption)
+
+
+def _review(config: Config, folder: Path, origin: Origin, identity: Identity) -> tuple[list[str], Resumption]:
+    if origin.identity is None:
+        return [], Resumption()
+    is_fork = origin.is_named or "parent_id" in read_record(folder)
+    found = compatibility.compare(origin.identity, identity, config, is_fork)
+    is_longer = compatibility.is_longer(origin.identity, identity)
+    can_go_on = origin.can_go_on(config, is_longer)
+    # An edit alone goes on trial: the first steps will show whether it matters.
+    is_on_trial = not (found.changes or config.accept_changes or origin.is_finished)
+    refused = [] if is_on_trial else found.changes + found.edits
+    loops = origin.identity.get("loop"), identity.get("loop")
+    if not can_go_on and origin.rules > FIRST_RULES and is_edited(*loops):
+        refused.append("the loop was edited")
+    compatibility.refuse_or_accept(refused, folder, config, can_go_on and found.can_be_accepted)
+    notices = found.notices + [f"accepted a change of {line}" for line in refused]
+    is_changed = bool(refused or describe_change(*loops) or found.may_be_edited)
+    return notices, Resumption(tuple(found.edits) if is_on_trial else (), is_changed, is_longer)
+
+
+def begin(config: Config, folder: Path, decision: Decision, identity: Identity) -> None:
+    """The first change to the folder."""
+    checkpoint = decision.origin.checkpoint
     if config.fresh:
         prepare_remote(config, folder / layout.CHECKPOINTS, set_aside_after=0)
         start_over(folder)
-
-    changes: RunRecord = {"finished": False}
-    if origin.checkpoint and not is_kin(read_record(folder), origin.checkpoint):
-        changes["parent_id" if origin.is_named else "run_id"] = origin.checkpoint.manifest["run_id"]
-    if config._phase:
-        changes["run_id"] = config._phase.run_id
-    record = update_record(folder, **changes)
-    if origin.is_named and origin.checkpoint:
-        source = resumed_from(origin.checkpoint.path, identity["settings"])
-        origin = Origin(_go_back(config, folder, origin.checkpoint), origin.identity)
+    changes = RunRecord(run_id=decision.run_id)
+    if checkpoint and decision.origin.is_named and not is_kin(read_record(folder), checkpoint):
+        changes["parent_id"] = checkpoint.manifest["run_id"]
+    if config.micro_batch_size == "auto":  # for a launch that is killed before its first checkpoint
+        changes["micro_batch_size"] = identity["micro_batch_size"]
+    update_record(folder, **changes)
+    if checkpoint and decision.origin.is_named:
+        source = resumed_from(checkpoint.path, identity["settings"])
+        _go_back(config, folder, checkpoint)
         update_record(folder, resumed_from=source)
-    if config._phase:
-        update_record(config._phase.top, finished=False)
+    if config._call.phase:
+        reopen(config._call.phase.top)
+    reopen(folder)
     store.remove_partials(folder)
-    store.remove_partials(folder / layout.CHECKPOINTS)
-    for name in layout.SUMMARIES:
-        (folder / name).unlink(missing_ok=True)
-        if config._phase:
-            (config._phase.top / name).unlink(missing_ok=True)
-    write_text(folder / layout.CONFIG, to_yaml(identity["settings"]))
-    for notice in notices:
-        add_notice(folder, origin.checkpoint.info.step if origin.checkpoint else 0, notice)
-    return origin, record["run_id"]
+    write_settings(folder, identity["settings"], identity["hidden"])
+    for notice in decision.notices:
+        add_notice(folder, checkpoint.info.step if checkpoint else 0, notice)
 
 
-def _go_back(config: Config, folder: Path, named: Checkpoint) -> Checkpoint:
+def _go_back(config: Config, folder: Path, named: Checkpoint) -> None:
     """Make the named checkpoint this folder's newest. What came after it is set aside."""
     assert config.resume
     checkpoints, step, best = folder / layout.CHECKPOINTS, named.info.step, named.manifest["state"]["best_step"]
@@ -137,14 +201,16 @@ def _go_back(config: Config, folder: Path, named: Checkpoint) -> Checkpoint:
     for source in (named.path.with_name(store.checkpoint_name(best or step)), named.path):
         target = checkpoints / store.checkpoint_name(step if source is named.path else best or step)
         if source.exists() and not target.exists():
-            with scratch_folder(target) as partial:
+            with own_files.scratch_folder(target) as partial:
                 shutil.copytree(source, partial, dirs_exist_ok=True)
-                partial.rename(target)
+                own_files.claim(folder, [target])
+                own_files.put_in_place(partial, target)
+            if note_path(source).is_file():
+                write_note(target, note_path(source).read_bytes())
     later = [path.name for path in store.list_checkpoints(checkpoints) if store.step_of(path.name) > step]
-    outcome = [*layout.OUTCOME, *read_record(folder).get("exports", [])]
-    kept = set_aside(
+    outcome = [*layout.OUTCOME, *exported_files(folder)]
+    kept = own_files.set_aside(
         folder, [*(f"{layout.CHECKPOINTS}/{name}" for name in reversed(later)), *outcome], f"after-step-{step}"
     )
     update_record(folder, has_had_checkpoint=True)
     add_notice(folder, step, f"resuming from {config.resume}." + (f" What came after it is in {kept}." if kept else ""))
-    return Checkpoint(checkpoints / store.checkpoint_name(step), named.manifest)

@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -15,21 +15,21 @@ from torch import Tensor, nn
 
 from accel_train.base.torch_private import is_batch_norm
 from accel_train.config.arithmetic import BatchSplit, divisors
-from accel_train.context import BuiltModel, LoopTrace, Run, RunState
+from accel_train.context import BuiltModel, Cycle, Run, RunState
 from accel_train.data.train_loader import MicroBatch, TrainLoader
 from accel_train.lifecycle.resuming import Origin
 from accel_train.model.building import build_model
 from accel_train.model.ema import Ema
-from accel_train.model.forward_pass import loss_terms, prepare_batch
-from accel_train.model.growth import ModelChanges
-from accel_train.model.weighing import weighted_sum
 from accel_train.optim.closures import Closure
 from accel_train.optim.combined import build_optimizer
 from accel_train.runtime import fsdp
 from accel_train.runtime.memory import available_host_memory, peak_memory
 from accel_train.runtime.resource_errors import is_out_of_memory, out_of_memory
 from accel_train.storage.run_folder import read_record
-from accel_train.task import defines
+from accel_train.training.forward_pass import prepare_batch
+from accel_train.training.growth import ModelChanges
+from accel_train.training.passes import all_terms
+from accel_train.training.weighing import weighted_sum
 
 log = logging.getLogger(__name__)
 HEADROOM = 0.05
@@ -56,7 +56,7 @@ def with_micro_batch_size_that_fits(run: Run, origin: Origin) -> Run:
 
 def _with_size(run: Run, size: int) -> Run:
     split = BatchSplit(run.config.batch_size, size, run.peers.count)
-    loader = TrainLoader(run.task, run.data, run.config, split, run.peers.rank, run.loader.key)
+    loader = TrainLoader(run.task, run.data, run.config, split, run.peers.rank, run.loader.key, run.rules)
     return dataclasses.replace(run, loader=loader)
 
 
@@ -65,7 +65,13 @@ def _search(run: Run, sizes: list[int]) -> int | str:
     state = copy.deepcopy(run.task.state_dict())
     config = dataclasses.replace(run.config, workers=0, compile=False)
     trial = dataclasses.replace(
-        run, task=copy.copy(run.task), config=config, state=RunState(), built=BuiltModel(), trace=LoopTrace()
+        run,
+        task=copy.copy(run.task),
+        config=config,
+        cleanup=ExitStack(),
+        state=RunState(),
+        built=BuiltModel(is_for_sizing=True),
+        cycle=Cycle(),
     )
     found: int | str = "no size was tried"
     try:
@@ -75,16 +81,17 @@ def _search(run: Run, sizes: list[int]) -> int | str:
         if not is_out_of_memory(error):
             raise
         found = found if isinstance(found, int) else str(error)
+    trial.cleanup.close()
     run.task.load_state_dict(state)
     del trial
     gc.collect()
-    if run.accelerator.device.type == "cuda":
+    if run.device.type == "cuda":
         torch.cuda.empty_cache()
     return found
 
 
 def _sizes_that_fit(run: Run, sizes: list[int]) -> Iterator[int]:
-    model, device = build_model(run), run.accelerator.device
+    model, device = build_model(run), run.device
     ModelChanges(run, model).before_step(run.progress)
     optimizer, held = build_optimizer(run, model), [Ema(run, model), _ballast(run, model)]
     for group in optimizer.param_groups:  # without its warm-up, a real step could lead to NaNs that the task refuses
@@ -94,11 +101,11 @@ def _sizes_that_fit(run: Run, sizes: list[int]) -> Iterator[int]:
     compute: Any = partial(_loss, run, model)
     if (root := run.built.sharded_root) is not None:
         fsdp.stop_communication(root)  # one process may run out of memory where another does not
-        root.forward, compute = compute, root
+        root.objective, compute = lambda _, *given: _loss(run, model, *given), root
 
     def backward(micro: MicroBatch) -> Tensor:
         with torch.enable_grad():
-            loss = compute(prepare_batch(run, micro, run.progress, keep_original=True))
+            loss = compute(prepare_batch(run, micro, run.progress, keep_original=True), micro.size)
             if loss.requires_grad:
                 loss.backward()
         return loss.detach()
@@ -123,6 +130,8 @@ def _sizes_that_fit(run: Run, sizes: list[int]) -> Iterator[int]:
 class _Again(Closure):
     """Reaches only an optimizer that needs a closure."""
 
+    is_finite = True
+
     def __init__(self, backward: Callable[[], Tensor]) -> None:
         self._backward = backward
 
@@ -130,18 +139,16 @@ class _Again(Closure):
         return self._backward
 
 
-def _loss(run: Run, model: nn.Module, batch: Any) -> Tensor:
-    terms = loss_terms(run, model, batch, run.progress)
-    if defines(run.task, "batch_losses"):
-        with run.accelerator.autocast():
-            terms |= run.task.batch_losses(model, run.task.embed(model, batch, run.progress), run.progress)
+def _loss(run: Run, model: nn.Module, batch: Any, size: int) -> Tensor:
+    # batch_losses is promised the whole batch, for which copies of this micro-batch stand in.
+    terms = all_terms(run, model, batch, run.progress, copies=run.config.batch_size // size)
     total = weighted_sum(terms, lambda _: 1.0)
     return torch.zeros(()) if total is None else total
 
 
 def _ballast(run: Run, model: nn.Module) -> Tensor | None:
     """Stands in for DDP's buckets, and keeps the headroom."""
-    device = run.accelerator.device
+    device = run.device
     if device.type != "cuda":
         return None
     has_buckets = run.peers.count > 1 and run.built.sharded_root is None

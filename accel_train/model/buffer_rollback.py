@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from accel_train.base.torch_private import buffers_of, copy_all, is_persistent
+from accel_train.model.flat_model import FlatModel
 from accel_train.task import Task, defines
 
 
@@ -16,19 +17,23 @@ class BufferRollback:
 
     def __init__(self, task: Task, model: nn.Module) -> None:
         self._task = task if defines(task, "state_dict") else None
-        self._model, self._may_change = model, defines(task, "before_step") or defines(task, "after_step")
-        self._modules = [module for module in model.modules() if buffers_of(module)]
+        self._model = model
+        self._list_buffers()
         self._saved: dict[tuple[nn.Module, str], tuple[Tensor, Tensor]] = {}
+
+    def _list_buffers(self) -> None:
+        self._flat = FlatModel(self._model)
+        self._tables = [(module, buffers_of(module)) for module in self._flat.modules]
 
     def take(self) -> None:
         """Copies every buffer: batch norm and `.data` write without a trace, so none can be known to be unchanged."""
         self._task_state = copy.deepcopy(self._task.state_dict()) if self._task else {}
-        if self._may_change:
-            self._modules = [module for module in self._model.modules() if buffers_of(module)]
+        if not self._flat.is_current():
+            self._list_buffers()
         earlier, self._saved = self._saved, {}
         targets, sources = [], []
-        for module in self._modules:
-            for name, buffer in buffers_of(module).items():
+        for module, table in self._tables:
+            for name, buffer in table.items():
                 if buffer is None:
                     continue
                 known, kept = earlier.get((module, name), (None, buffer))

@@ -1,43 +1,53 @@
 """Build the task's model, start it from stored weights, and freeze parts of it."""
 
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from accel_train.base.errors import UserError, shortlist
+from accel_train.base.hazards import Hazard, refuse
 from accel_train.base.name_globs import named_parameters, plain_name, select
+from accel_train.base.refused_pairs import RefusedPair
 from accel_train.base.seeding import derive_key, seed_generators
-from accel_train.config.task_lookup import is_same_task
+from accel_train.base.torch_private import is_batch_norm
+from accel_train.config.best_metric import choose_direction
 from accel_train.context import Run
 from accel_train.model.activation_checkpointing import recompute_activations
+from accel_train.model.data_info import data_info_for
+from accel_train.model.helpers import HelpersStart, attach_helpers, start_for_helpers
 from accel_train.model.left_out import LeftOut
-from accel_train.model.meta_device import Initialiser, allocate, meta_names
+from accel_train.model.loan import Loan
+from accel_train.model.meta_device import CountingSkippedWrites, Initialiser, allocate, meta_names, note_unfilled
 from accel_train.model.modes import modes_by_name, start_training
-from accel_train.model.objective import Objective
-from accel_train.model.replicas import take_first_process_weights
+from accel_train.model.replicas import take_first_process_buffers, take_first_process_weights
 from accel_train.model.snapshots import restore_model
 from accel_train.model.statistics import statistics_in
-from accel_train.model.weight_loading import call_build_model, init_from, names_given, tensors_by_name
+from accel_train.model.weight_loading import (
+    call_build_model,
+    init_from,
+    is_imported,
+    names_given,
+    read_start,
+    tensors_by_name,
+)
 from accel_train.optim.param_groups import sort_into_groups
 from accel_train.runtime import fsdp
+from accel_train.runtime.root import Root
 from accel_train.runtime.shards import is_sharded
 from accel_train.storage import weight_sources
 from accel_train.storage.run_folder import add_notice
 from accel_train.storage.weights import model_tensors
-from accel_train.task import Task
+from accel_train.task import defines
 
 log = logging.getLogger(__name__)
 
 
 def build_model(run: Run) -> nn.Module:
     """Return the task's model on the device, in training mode, with the weights of the checkpoint or of --init-from."""
-    task, config, checkpoint, device, built = run.task, run.config, run.checkpoint, run.accelerator.device, run.built
-    seed_generators(config.seed, device)  # the plain seed: the weights are those of torch.manual_seed(seed)
-    model = call_build_model(task, _data_info(run))
+    task, config, checkpoint, device, built = run.task, run.config, run.checkpoint, run.device, run.built
+    model = _built_by_task(run)
     model_tensors(model)  # which refuses what could not be saved
     run.peers.wait()  # a download may take longer than a collective waits
     built.shapes = {name: list(tensor.shape) for name, tensor in tensors_by_name(model).items()}
@@ -46,32 +56,40 @@ def build_model(run: Run) -> nn.Module:
     if is_sharded_now:
         fsdp.refuse_what_cannot_be_sharded(config, run.accelerator, model)
     source = config.init_from if checkpoint is None or checkpoint.info.left_out else None
-    if is_sharded_now and (checkpoint is None or checkpoint.info.left_out):
+    start = start_for_helpers(run, model) if defines(task, "build_helpers") else None
+    if is_sharded_now and (checkpoint is None or checkpoint.info.left_out or start):
         take_first_process_weights(run, model)
-    initialiser = Initialiser(model, _names_stored(run, model, source)) if meta_names(model) else None
+    initialiser = Initialiser(model, _names_stored(run, model, source, start)) if meta_names(model) else None
 
     if config.distributed.sync_batch_norm and run.peers.count > 1:
-        if device.type == "cpu":
-            raise UserError("--distributed.sync-batch-norm needs GPUs: torch has none for CPU processes. Leave it out.")
-        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        _synchronise_batch_norm(model, device)
     _make_gradients_dense(model)
     _check_later_phases(run, model)
     recompute_activations(model, config.recompute)
     built.trainable = {name: p.requires_grad for name, p in named_parameters(model).items()}
     built.modes = modes_by_name(model)
 
-    # Sharded first, so that each process reads only its own part; unless stored weights decide the shapes.
+    # Sharded first, so that each process reads only its own part; unless stored weights decide the shapes, or
+    # `build_helpers` may copy the model.
     has_grown = (checkpoint and checkpoint.info.resized) or (source and weight_sources.read_info(source).resized)
-    if is_sharded_now and not has_grown:
+    is_sharded_last = has_grown or (source and is_imported(task, source)) or (start and not initialiser)
+    if is_sharded_now and not is_sharded_last:
         _shard(run, model)
     if initialiser:
         allocate(model, device)
-        initialiser.fill(model, config.seed)
-    if source:
-        init_from(task, model, source, config.init_strict)
+        _fill(run, model, initialiser)
+    if start:
+        if start.source:
+            init_from(run, model, start.source)
+        if not is_sharded_now:
+            model.to(device)
+        seed_generators(derive_key(config.seed, "helpers"), device)
+        attach_helpers(task, device)
+    if source and not (start and start.source == source):
+        init_from(run, model, source)
     if checkpoint:
         restore_model(run, model, checkpoint)
-    if is_sharded_now and has_grown:
+    if is_sharded_now and is_sharded_last:
         _shard(run, model)
     if built.sharded_root:
         fsdp.initialise(built.sharded_root)
@@ -87,33 +105,77 @@ def build_model(run: Run) -> nn.Module:
         is_later_phase = run.state.first_step > 0
         built.started_from = weight_sources.read_info(source).started_from if is_later_phase else str(source.resolve())
     built.left_out, built.statistics = LeftOut(run, model), statistics_in(model)
-    seed_generators(derive_key(config.seed, "helpers"), device)
-    attach_helpers(task, device)
     run.peers.wait()
     if config.eval_only or config.distributed.exact_sum:  # where no DDP does it
         take_first_process_weights(run, model)
+    elif not built.sharded_root:  # DDP passes over the non-persistent ones
+        take_first_process_buffers(run, model)
     run.seed("set-up")  # for what an edited loop builds next
     return model
 
 
-def attach_helpers(task: Task, device: torch.device) -> None:
-    """Set `task.helper_models`: frozen, in evaluation mode and on the device."""
-    helpers = {name: helper.to(device).eval().requires_grad_(False) for name, helper in task.build_helpers().items()}
-    object.__setattr__(task, "helper_models", helpers)
+def _built_by_task(run: Run) -> nn.Module:
+    info = data_info_for(run)
+
+    def build() -> nn.Module:
+        seed_generators(run.config.seed, run.device)  # the weights are those of torch.manual_seed(seed)
+        return call_build_model(run.task, info)
+
+    model = build()
+    if (
+        meta_names(model)
+        and run.checkpoint is None
+        and all(p.is_meta and not is_sharded(p) for p in model.parameters())
+    ):
+        with CountingSkippedWrites():  # only now, when a second build is known to be cheap
+            model = build()
+    run.cleanup.callback(Loan(model, with_values=run.built.is_for_sizing).end)
+    return model
+
+
+def _fill(run: Run, model: nn.Module, initialiser: Initialiser) -> None:
+    rewritten = initialiser.fill(model, run.config.seed)
+    if run.checkpoint or run.config.eval_only:  # they start from stored values, or are refused for lacking them
+        return
+    note_unfilled(run, initialiser.frozen(model))
+    if rewritten:
+        hazard = Hazard(
+            "initialisation",
+            f"build_model writes to {shortlist(rewritten, 6)} beyond what reset_parameters() does. On the meta device "
+            "that is lost.",
+            "Move it into a reset_parameters() of their module, or of one above it.",
+        )
+        refuse(run.rules, hazard)
 
 
 def _shard(run: Run, model: nn.Module) -> None:
-    run.built.sharded_root = Objective(run, model, is_sharded=True)
+    run.built.sharded_root = Root(model, run.accelerator)
     fsdp.shard(run.built.sharded_root, run.config, run.accelerator)  # which moves each block to the device in turn
 
 
-def _names_stored(run: Run, model: nn.Module, source: Path | None) -> set[str]:
-    """The tensors that the checkpoint or --init-from will fill."""
+def _names_stored(run: Run, model: nn.Module, source: Path | None, start: HelpersStart | None) -> set[str]:
+    """The tensors that the checkpoint or --init-from will fill before anything reads them."""
     names = set(run.checkpoint.weights()) if run.checkpoint else set()
+    if start and start.holds_model:
+        names, source = set(), start.source
     if source:
-        stored, info = weight_sources.read_any(source)
+        stored, info = read_start(run, model, source)
         names |= names_given(model, stored) | info.resized.keys()
     return names
+
+
+def _synchronise_batch_norm(model: nn.Module, device: torch.device) -> None:
+    """In place. torch's own conversion makes new modules, which lack a subclass's code and any hook."""
+    if device.type == "cpu":
+        raise RefusedPair("synchronised on CPUs")
+    for module in model.modules():
+        if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+            vars(module)["process_group"], module.__class__ = None, nn.SyncBatchNorm
+        elif is_batch_norm(module) and not isinstance(module, nn.SyncBatchNorm):
+            raise UserError(
+                f"--distributed.sync-batch-norm would drop the code of your batch norm ({type(module).__name__}). "
+                "Make it a subclass of SyncBatchNorm in build_model, as timm's convert_sync_batchnorm does."
+            )
 
 
 def _make_gradients_dense(model: nn.Module) -> None:
@@ -123,22 +185,6 @@ def _make_gradients_dense(model: nn.Module) -> None:
         log.info(f"The gradients of {names} are dense here, since torch neither clips nor shards sparse ones.")
     for module in sparse.values():
         module.sparse = False
-
-
-def _data_info(run: Run) -> Mapping[str, Any]:
-    """Stored weights keep the bounds or vocabulary that they were trained with."""
-    if run.checkpoint:
-        return run.checkpoint.info.data_info
-    if run.config.init_from and run.config.init_strict:
-        info = weight_sources.read_info(run.config.init_from)
-        if is_same_task(info.config.get("recipe"), type(run.task)):
-            if other := [key for key, value in run.data.info.items() if info.data_info.get(key, value) != value]:
-                log.warning(
-                    f"The data gives another {shortlist(other)} than {run.config.init_from} was trained with. "
-                    "The model keeps the stored one; --no-init-strict builds it for this data instead."
-                )
-            return info.data_info
-    return run.data.info
 
 
 def _freeze_and_set_modes(run: Run, model: nn.Module) -> None:
@@ -155,7 +201,7 @@ def _freeze_and_set_modes(run: Run, model: nn.Module) -> None:
     switched = [name for name, is_training in modes_by_name(model).items() if is_training and not arrived[name]]
     if switched and arrived[""] and run.checkpoint and run.checkpoint.manifest["format_version"] == 1:
         text = f"{switched[0]} has trained in evaluation mode so far, and is in training mode from here on."
-        run.peers.on_main(lambda: add_notice(run.folder, run.state.logged_step, text))
+        run.writes.do(lambda: run.peers.on_main(lambda: add_notice(run.folder, run.state.logged_step, text)))
     for name, module in model.named_modules():
         own = list(module.parameters(recurse=False))
         is_frozen = f"{plain_name(name)}.running_mean" in chosen or (own and frozen.issuperset(own))
@@ -164,11 +210,15 @@ def _freeze_and_set_modes(run: Run, model: nn.Module) -> None:
 
 
 def _check_later_phases(run: Run, model: nn.Module) -> None:
-    for name, config in run.config._phase.later.items() if run.config._phase else ():
+    if run.config._call.phase is None:
+        return
+    for name, config in run.config._call.phase.later.items():
         try:
             select("--freeze", config.freeze, _names(model))
             select("--optim.clip-modules", config.optim.clip_modules, _names(model))
-            sort_into_groups(model, config.optim, frozen=set())
+            sort_into_groups(model, config.optim, set(), run.rules)
+            if config.eval.best and defines(run.task, "metrics"):
+                choose_direction(config, is_loss_term=False, rules=run.rules)
         except UserError as error:
             raise UserError(f"In the phase {name!r}: {error}") from None
 

@@ -1,7 +1,7 @@
-"""An exponential moving average of the parameters. Buffers are not averaged: the model's own are used as they are."""
+"""The weights that are scored and exported: their EMA, and an optimizer's own average. Buffers are not averaged."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import MappingProxyType
 from typing import Any
 
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from accel_train.base.accelerate_private import given_to
 from accel_train.base.name_globs import named_parameters
 from accel_train.context import Run
 from accel_train.optim.rows import RowMove
+from accel_train.optim.saved_state import parameters_of
 from accel_train.runtime.shards import local_part, placed_like
 
 
@@ -37,7 +39,6 @@ class Ema:
                     average = moves[name].apply(self.averages[name], average)
                 self._parameters[name], self.averages[name] = parameter, average
 
-    @torch.no_grad()
     def update(self) -> None:
         """Move the average towards the parameters."""
         decay, state = self._run.config.ema_decay, self._run.state
@@ -45,14 +46,15 @@ class Ema:
             return
         decay = min(decay, (1 + state.ema_updates) / (10 + state.ema_updates))
         averages, parameters = [], []
-        for average, parameter in self._pairs():
-            if average.dtype == parameter.dtype:
-                averages.append(average)
-                parameters.append(parameter)
-            else:
-                average.lerp_(parameter.to(average.dtype), 1 - decay)
-        if averages:
-            get_ema_multi_avg_fn(decay)(averages, parameters, None)
+        with torch.no_grad():
+            for average, parameter in self._pairs():
+                if average.dtype == parameter.dtype:
+                    averages.append(average)
+                    parameters.append(parameter)
+                else:
+                    average.lerp_(parameter.to(average.dtype), 1 - decay)
+            if averages:
+                get_ema_multi_avg_fn(decay)(averages, parameters, None)
         state.ema_updates += 1
 
     @torch.no_grad()
@@ -81,7 +83,10 @@ class Ema:
                         parameter.copy_(raw)
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(local_part(average), local_part(self._parameters[name])) for name, average in self.averages.items()]
+        pairs: list[tuple[Tensor, Tensor]] = [(own, self._parameters[name]) for name, own in self.averages.items()]
+        if self._run.built.sharded_root is None:
+            return pairs
+        return [(local_part(average), local_part(parameter)) for average, parameter in pairs]
 
 
 def _widened_copy(parameter: nn.Parameter) -> Tensor:
@@ -96,3 +101,23 @@ def _exchange(parameter: Tensor, average: Tensor) -> Tensor | None:
         return raw
     average.copy_(raw)
     return None
+
+
+@contextmanager
+def evaluation_weights(run: Run, ema: Ema | None) -> Iterator[None]:
+    """Within it, optimizers that have an evaluation mode are in it, and over that stands the EMA if one is given."""
+    optimizers = [prepared.optimizer for prepared in given_to(run.accelerator, "optimizers")]
+    with_modes = [each for each in optimizers if getattr(each, "has_modes", hasattr(each, "eval"))]
+    with torch.no_grad():  # the way there and back rounds, and looking at a run must not change it
+        kept = [(p, local_part(p).clone()) for each in with_modes for p in parameters_of(each) if each.state.get(p)]
+    for optimizer in with_modes:
+        optimizer.eval()
+    try:
+        with ema.applied() if ema else nullcontext():
+            yield
+    finally:
+        for optimizer in with_modes:
+            optimizer.train()
+        with torch.no_grad():
+            for parameter, value in kept:
+                local_part(parameter).copy_(value)

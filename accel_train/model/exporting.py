@@ -1,5 +1,6 @@
 """A model into a weights file, and back without its data."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -7,16 +8,29 @@ import torch
 from torch import nn
 
 from accel_train.base.errors import UserError
-from accel_train.config.layers import build_task
+from accel_train.base.hazards import FIRST_RULES
+from accel_train.base.seeding import seed_generators
+from accel_train.config.privacy import has_hidden
+from accel_train.config.stored_settings import build_stored_task
 from accel_train.config.task_lookup import RECIPES, find_task, task_name
 from accel_train.context import Run
 from accel_train.model.left_out import without
 from accel_train.model.meta_device import fill_on_host
 from accel_train.model.modes import start_training
-from accel_train.model.weight_loading import call_build_model, explain_left_out, load_weights, names_given
+from accel_train.model.pretrained import as_its_library_loads, without_adapters_base
+from accel_train.model.weight_loading import (
+    call_build_model,
+    explain_left_out,
+    grown_tensors,
+    is_imported,
+    load_weights,
+    names_given,
+    with_other_rows,
+)
+from accel_train.runtime.guest import Guest
 from accel_train.runtime.shards import gathered
 from accel_train.storage import weight_sources
-from accel_train.storage.weights import model_tensors, save_weights_in_turn
+from accel_train.storage.weights import WeightsInfo, model_tensors, save_weights_in_turn
 from accel_train.task import Task
 
 
@@ -29,8 +43,9 @@ def export_weights(run: Run, model: nn.Module, path: Path) -> None:
         if run.peers.is_main:
             save_weights_in_turn(tensors, whole, path, info)
     finally:
-        for _ in whole if run.built.sharded_root else ():  # also after a full disk: the others are gathering
-            pass
+        if run.built.sharded_root:
+            for _ in whole:  # also after a full disk: the others are gathering
+                pass
     run.peers.wait()
 
 
@@ -43,20 +58,41 @@ def load_model(source: str | Path, task: Task | type[Task] | None = None, device
     return load_task_and_model(source, task, device)[1]
 
 
-def load_task_and_model(
-    source: str | Path, task: Task | type[Task] | None, device: str | torch.device
-) -> tuple[Task, nn.Module]:
-    stored, info = weight_sources.read_any(Path(source))
-    recipe = info.config.get("recipe")
+def task_for(source: Path, info: WeightsInfo, task: Task | type[Task] | None) -> Task:
+    """The task that is given, or else the one that these weights were trained with."""
+    recipe, fields = info.config.get("recipe"), info.config.get("task", {})
+    if isinstance(task, Task):
+        return task
     if task is None and recipe not in RECIPES:
         trained_by = f"was trained by {recipe}" if recipe else "was not written by accel-train"
         raise UserError(f"{source} {trained_by}. Give the task too: load_model(path, YourTask).")
-    if not isinstance(task, Task):
-        task = build_task(task or find_task(str(recipe)), info.config.get("task", {}))
-    model = call_build_model(task, info.data_info)
+    hashes = weight_sources.hidden_fields(source) if has_hidden(fields) else None
+    return build_stored_task(task or find_task(str(recipe)), fields, hashes, info.rules == FIRST_RULES)
+
+
+def load_task_and_model(
+    source: str | Path, task: Task | type[Task] | None, device: str | torch.device
+) -> tuple[Task, nn.Module]:
+    source = Path(source)
+    is_foreign = weight_sources.is_foreign_format(source)
+    stored, info = ({}, WeightsInfo()) if is_foreign else weight_sources.read_any(source, with_foreign_ema=True)
+    task, data_info = task_for(source, info, task), dict(info.data_info)
+    if imports := is_imported(task, source):
+        object.__setattr__(task, "data_info", data_info)
+        stored = dict(task.import_weights(source))
+    elif is_foreign:
+        stored, _ = weight_sources.read_any(source)  # which says what is wrong with it
+    with Guest() if info.left_out else nullcontext():
+        if info.left_out:  # they get the run's values again
+            seed_generators(info.config.get("seed", 0))
+        model = call_build_model(task, data_info)
+    stored = stored if info.config or imports else as_its_library_loads(model, source, stored)
     fill_on_host(model, names_given(model, stored) | info.resized.keys(), info.config.get("seed", 0))
     start_training(model)  # weights are stored as they are in training mode, before any adapter folds itself in
-    if misfit := load_weights(task, model, stored, info, info.resized):
+    resizable = with_other_rows(model, stored) if imports else grown_tensors(task, model, stored, info)
+    misfit = load_weights(task, model, stored, info, resizable)
+    misfit.missing[:] = without_adapters_base(misfit.missing, model, source)
+    if misfit:
         fix = explain_left_out(misfit, info) or "Check the task's fields."
         raise UserError(
             f"The weights {source} do not fit the model of {task_name(type(task))}.\n{misfit.describe()}\n{fix}"

@@ -2,19 +2,26 @@
 
 import copy
 import inspect
+import itertools
+import traceback
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from accel_train.base.errors import UserError, shortlist
-from accel_train.base.hazards import warn_of
+from accel_train.base.fingerprints import sum_of_bits
+from accel_train.base.hazards import Hazard, refuse
 from accel_train.base.name_globs import plain_name
 from accel_train.base.seeding import derive_key, seed_generators
-from accel_train.base.torch_private import drop_weak_references, write_count
+from accel_train.base.torch_private import attach_hooks_again, drop_weak_references, write_count
+from accel_train.context import Run
 from accel_train.runtime.guest import Guest
 from accel_train.runtime.shards import is_sharded, local_part, own_rows, sharded_like
+from accel_train.task import defines
 
 GROUP_BYTES = 32 * 2**20
 """Modules are initialised in groups of about this size. Stored runs that leave tensors out depend on it."""
@@ -38,7 +45,7 @@ def fill_on_host(model: nn.Module, given: Collection[str], seed: int) -> None:
         initialiser = Initialiser(model, given)
         allocate(model, torch.device("cpu"))
         with Guest():
-            initialiser.fill(model, seed, warns=False)
+            initialiser.fill(model, seed)
 
 
 @torch.no_grad()
@@ -56,6 +63,7 @@ def _exchange(tensor: Tensor, values: Tensor) -> None:
     values = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
     vars(values).update({key: value for key, value in vars(tensor).items() if key not in vars(values)})
     torch.utils.swap_tensors(tensor, values)
+    attach_hooks_again(tensor)
 
 
 class Initialiser:
@@ -75,8 +83,11 @@ class Initialiser:
         drop_weak_references(self._twin)
 
     @torch.no_grad()
-    def fill(self, model: nn.Module, seed: int, warns: bool = True) -> None:
-        """Write the first values into the model, which has its memory by now, and may be sharded."""
+    def fill(self, model: nn.Module, seed: int) -> list[str]:
+        """Write the first values into the model, which has its memory by now, and may be sharded.
+
+        Returns the tensors to which `build_model` had written more than that.
+        """
         targets, unwritten, rewritten = named_tensors(model), [], []
         for number, group in enumerate(self._groups):
             if self._wanted.isdisjoint(group):
@@ -100,20 +111,12 @@ class Initialiser:
                 f"build_model left {shortlist(unwritten)} on the meta device, and nothing gives them values. Set them "
                 "in a reset_parameters() of their module, build them on the CPU, or load them with --init-from."
             )
-        if frozen := [n for n in sorted(self._wanted) if _is_frozen_parameter(targets[n])] if warns else []:
-            warn_of(
-                "initialisation",
-                f"{shortlist(frozen, 6)} are frozen and on the meta device, so they stay at random first values: "
-                "not at pretrained ones, nor at those of a module that they were copied from.",
-                "Load them with --init-from, or copy them in before_step at step 0.",
-            )
-        if rewritten and warns:
-            warn_of(
-                "initialisation",
-                f"build_model writes to {shortlist(rewritten, 6)} beyond what reset_parameters() does. On the meta "
-                "device that is lost.",
-                "Move it into a reset_parameters() of their module, or of one above it.",
-            )
+        return rewritten
+
+    def frozen(self, model: nn.Module) -> list[str]:
+        """The frozen parameters among those that `fill` gives random values."""
+        tensors = named_tensors(model)
+        return [name for name in sorted(self._wanted) if _is_frozen_parameter(tensors[name])]
 
     def _initialised(self, group: list[str]) -> Iterator[tuple[str, Tensor, int]]:
         """Each tensor of the group, whole, with how often it was written. All else stays on the meta device."""
@@ -172,3 +175,54 @@ def _initialise(module: nn.Module, chosen: set[int], of_model: Any) -> bool:
     elif hasattr(module, "_init_weights"):
         module._init_weights()  # type: ignore[operator]  # noqa: SLF001
     return True
+
+
+def note_unfilled(run: Run, names: list[str]) -> None:
+    """For a new run: frozen parameters that get random values. --freeze says that they are meant to stay so."""
+    run.built.unfilled = [name for name in names if name not in run.built.frozen]
+    if not defines(run.task, "before_step"):
+        _refuse(run, run.built.unfilled)
+
+
+@contextmanager
+def requiring_values(run: Run, model: nn.Module) -> Iterator[None]:
+    """Collective. Around the first `before_step`, which must write to some parameter of each such part of the model."""
+    names, run.built.unfilled = run.built.unfilled, []
+    if not names:
+        yield
+        return
+
+    def sums() -> dict[str, int]:
+        tensors = named_tensors(model)
+        return {name: int(sum_of_bits(tensors[name])) for name in names if name in tensors}
+
+    before = sums()
+    yield
+    changed = [name for name, value in sums().items() if value != before[name]]
+    # A copy may leave a tensor as it was, like a norm's weights of 1.
+    parts = {name.partition(".")[0] for own in run.peers.gather(changed) for name in own}
+    _refuse(run, [name for name in names if name.partition(".")[0] not in parts])
+
+
+def _refuse(run: Run, names: list[str]) -> None:
+    if names:
+        hazard = Hazard(
+            "initialisation",
+            f"{shortlist(names, 6)} are frozen and on the meta device, so they stay at random first values: "
+            "not at pretrained ones, nor at those of a module that they were copied from.",
+            "Load them with --init-from, or copy them in before_step at step 0. To keep them random, freeze them "
+            "there, or name them in --freeze.",
+        )
+        refuse(run.rules, hazard)
+
+
+class CountingSkippedWrites(TorchFunctionMode):
+    """`trunc_normal_` and `orthogonal_` return at once for a meta tensor. Within this, that counts as a write."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if result is True and getattr(function, "__self__", None) is torch.Tensor.is_meta:
+            callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 4)
+            if any(frame.f_globals is vars(nn.init) for frame, _ in callers):
+                torch.autograd.graph.increment_version(args[0])
+        return result

@@ -2,14 +2,17 @@
 
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from accel_train.base.errors import UserError, shortlist
-from accel_train.base.hazards import warn_of
+from accel_train.base.errors import ONCE, StateLost, UserError, shortlist
+from accel_train.base.fingerprints import sum_of_bits
+from accel_train.base.hazards import FIRST_RULES
 from accel_train.base.name_globs import named_parameters
+from accel_train.base.torch_private import buffers_of, is_persistent
 from accel_train.context import Run
 from accel_train.model.meta_device import allocate, meta_names, named_tensors
 from accel_train.runtime.shards import is_sharded
@@ -33,7 +36,40 @@ def take_first_process_weights(run: Run, model: nn.Module) -> None:
     allocate(model, torch.device("cpu"), set(meta_names(model)) - on_first)
     for tensor in {id(tensor): tensor for tensor in named_tensors(model).values()}.values():
         if not (is_sharded(tensor) or tensor.is_meta):
-            broadcast(tensor, run.accelerator.device)
+            broadcast(tensor, run.device)
+
+
+@torch.no_grad()
+def take_first_process_buffers(run: Run, model: nn.Module) -> None:
+    """Collective. A cache that has grown with a process's own inputs stays that process's."""
+    if run.peers.count == 1:
+        return
+    own = {
+        (path, name): (buffer.shape, buffer.dtype, is_persistent(module, name))
+        for path, module in model.named_modules()
+        for name, buffer in buffers_of(module).items()
+        if buffer is not None
+    }
+    forms = run.peers.gather(own)
+    for (path, name), form in forms[0].items():
+        module, (shape, dtype, is_saved) = model.get_submodule(path), form
+        if is_saved and own.get((path, name)) != form:
+            buffers_of(module)[name] = torch.empty(shape, dtype=dtype, device=run.device)
+        if is_saved or all(other.get((path, name)) == form for other in forms):
+            broadcast(getattr(module, name), run.device)
+
+
+@torch.no_grad()
+def share_renormed_rows(tables: list[Any]) -> None:
+    """Collective. An embedding with `max_norm` has shrunk, on each process, only the rows that it looked up there."""
+    for table in tables:
+        smallest = table.weight.abs()
+        dist.all_reduce(smallest, dist.ReduceOp.MIN)
+        table.weight.copy_(smallest.copysign(table.weight))
+
+
+def renormed_in(model: nn.Module) -> list[Any]:
+    return [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.max_norm is not None]
 
 
 def broadcast(tensor: Tensor, device: torch.device) -> None:
@@ -47,38 +83,32 @@ def broadcast(tensor: Tensor, device: torch.device) -> None:
 @torch.no_grad()
 def require_equal_replicas(run: Run, model: nn.Module) -> None:
     """Collective. DDP averages gradients only, so copies that have once parted never meet again."""
-    if run.peers.count == 1 or run.built.sharded_root is not None or run.config._is_trial:
+    if run.peers.count == 1 or run.built.sharded_root is not None or run.is_trial:
         return
     parameters = named_parameters(model)
     parted = sorted({name for names in unlike_first(run, parameters) for name in names})
-    fix = "Change parameters alike on every process: with no private generator, and no look at the rank or the batch."
-    if (others := [n for n in parted if n not in run.built.ever_trainable]) and run.trace.is_first("frozen differ"):
-        warn_of(
-            "process count", f"The frozen {shortlist(others, 4)} differ by process; the first one's are saved.", fix
-        )
-    for name in (name for name in parted if name in run.built.ever_trainable):
-        broadcast(first := parameters[name].clone(), run.accelerator.device)
-        gap = float((parameters[name] - first).abs().max() / first.abs().max().clamp(min=1e-12))
+    fix = "Change parameters alike on every process: not in a forward pass, nor by the rank or a private generator."
+    if run.rules == FIRST_RULES and (frozen := [name for name in parted if name not in run.built.ever_trainable]):
+        parted = [name for name in parted if name not in frozen]
+        text = f"The frozen {shortlist(frozen, 4)} differ by process; the first one's are saved. {fix}"
+        log.warning(text, extra=ONCE)
+    for name in parted:
+        broadcast(first := parameters[name].clone(), run.device)
+        own, wanted = (t.to(torch.promote_types(t.dtype, torch.float32)) for t in (parameters[name], first))
+        gap = float((own - wanted).abs().max() / wanted.abs().max().clamp(min=1e-12))
         if any(gaps := [not each < ROUNDING for each in run.peers.gather(gap)]):
-            run.trace.is_between_steps = False  # there is nothing good to save
-            raise UserError(
+            raise StateLost(
                 f"At step {run.state.logged_step}, process {gaps.index(True)} has other weights than the first, in "
                 f"{shortlist(parted, 4)}. The last checkpoint is from before that. {fix} "
                 "If the task does, suspect the hardware."
             )
         parameters[name].copy_(first)
-        if run.trace.is_first("replicas round apart"):
-            log.warning(f"{name} has rounded differently on some processes, which now take the first one's values.")
+        log.warning("Weights have rounded differently on some processes, which now take the first one's.", extra=ONCE)
 
 
 def unlike_first(run: Run, tensors: Mapping[str, Tensor]) -> list[list[str]]:
     """Collective. For each process, the names of the tensors whose bits are not the first one's."""
     dense = {name: t for name, t in tensors.items() if t.layout == torch.strided and not is_sharded(t)}
-    sums = [_sum_of_bits(tensor).to(run.accelerator.device) for tensor in dense.values()]
+    sums = [sum_of_bits(tensor).to(run.device) for tensor in dense.values()]
     everyone = run.peers.gather(dict(zip(dense, torch.stack(sums).tolist() if sums else [], strict=True)))
     return [[name for name, value in own.items() if value != everyone[0].get(name)] for own in everyone]
-
-
-def _sum_of_bits(tensor: Tensor) -> Tensor:
-    words = tensor.detach().contiguous().view(-1).view(torch.int32 if tensor.element_size() >= 4 else torch.uint8)
-    return words.sum(dtype=torch.int32)  # which wraps around, and needs no wider copy

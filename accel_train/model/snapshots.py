@@ -55,7 +55,9 @@ def restore_model(run: Run, model: nn.Module, checkpoint: Checkpoint) -> None:
     # Before the weights, since a module may change them with its mode.
     modes = modes_by_name(model) | manifest["switched_modes"]
     set_modes({module: modes[name] for name, module in model.named_modules()})
-    misfit = load_tensors(model, checkpoint.weights(), checkpoint.info.resized)
+    # The weights that the phase began with may be in the model, and have other shapes than it was built with.
+    grown = [name for name, tensor in model_tensors(model).items() if list(tensor.shape) != run.built.shapes.get(name)]
+    misfit = load_tensors(model, checkpoint.weights(), [*checkpoint.info.resized, *grown])
     misfit.missing[:] = [name for name in misfit.missing if name not in left_out]
     if misfit:
         raise UserError(

@@ -69,24 +69,27 @@ def statistics_in(model: nn.Module) -> list[Statistic]:
     return [module for module in model.modules() if isinstance(module, Statistic)]
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def open_statistics(run: Run) -> None:
-    """Before a step's first forward pass. An optimizer's closure repeats the step, and adds nothing."""
-    if not run.built.statistics or run.trace.read_step == run.state.step:
-        return
+    """Before a step's first forward pass."""
     # DDP divides by the number of processes only after the backward pass.
     scale: Tensor | float = 1 if run.config.distributed.exact_sum else run.peers.count
     if (scaler := run.accelerator.scaler) is not None:
-        scale = scaler.scale(torch.full((), float(scale), device=run.accelerator.device))
+        scale = scaler.scale(torch.full((), float(scale), device=run.device))
     for statistic in run.built.statistics:
-        statistic._step.values = torch.zeros_like(statistic.total, dtype=torch.float64)
+        statistic._step.values = torch.zeros_like(statistic.total, dtype=widest_float(run.device))
         statistic._step.gradient_scale = scale
 
 
-def close_statistics(run: Run, is_step_finite: bool) -> None:
-    """Collective. After the step's last backward pass."""
+def close_statistics(run: Run) -> None:
+    """Collective. After the step's last backward pass. If the step is not finite, the guard undoes this."""
     for statistic in run.built.statistics:
         values, statistic._step.values = statistic._step.values, None
-        if values is not None and is_step_finite:
+        if values is not None:
             if run.peers.count > 1:
                 dist.all_reduce(values)
             statistic.total += values.to(statistic.total.dtype)

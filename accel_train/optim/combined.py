@@ -3,25 +3,27 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from functools import partial
 from types import MappingProxyType
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
+from accel_train.base.accelerate_private import given_to
 from accel_train.base.errors import UserError
-from accel_train.base.hazards import warn_of
+from accel_train.base.hazards import Hazard, refuse
 from accel_train.base.name_globs import named_parameters, select_parameters
+from accel_train.base.refused_pairs import RefusedPair
 from accel_train.base.torch_private import ChecksItsOwnGradients
 from accel_train.config.layers import tasks_defaults
 from accel_train.context import Run
 from accel_train.optim import closures, param_groups, saved_state
 from accel_train.optim.closures import Closure
-from accel_train.optim.coarse_weights import CoarseWeights
 from accel_train.optim.direct_adam import step_directly
 from accel_train.optim.group_options import GroupOptions
-from accel_train.optim.joint_state import JointState
 from accel_train.optim.rows import RowMove, moved_state
+from accel_train.optim.saved_state import JointState
 from accel_train.runtime.prepared import SavedApart
 from accel_train.storage.plain_pickles import require_plain_state
 from accel_train.task import defines
@@ -41,6 +43,19 @@ def unwrapped(optimizer: Any) -> "CombinedOptimizer":
             "Return yours from the task's build_optimizer, or prepare it as a second optimizer."
         )
     return inner
+
+
+def prepared_optimizer(run: Run) -> "CombinedOptimizer | None":
+    for prepared in given_to(run.accelerator, "optimizers"):
+        if isinstance(prepared.optimizer, CombinedOptimizer):
+            return prepared.optimizer
+    return None
+
+
+def may_repeat_passes(run: Run) -> bool:
+    """Whether the optimizer may call its closure. One of the task's own may only show that in its first step."""
+    optimizer = prepared_optimizer(run)
+    return optimizer is not None and optimizer.may_need_closure
 
 
 @contextmanager
@@ -64,27 +79,41 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         self._run, self._model = run, model
         self._is_tasks_own = defines(run.task, "build_optimizer")
         self._has_stepped = False
-        self._coarse_weights = CoarseWeights(run)
         self._build()
-        if any("initial_lr" in member.param_groups[0] and "step" in vars(member) for member in self.members):
-            warn_of(
+        if self._is_tasks_own:
+            self._refuse_scheduler_of_build_optimizer()
+
+    def _refuse_scheduler_of_build_optimizer(self) -> None:
+        task = self._run.task
+        held = [item for value in vars(task).values() for item in (value if type(value) in (list, tuple) else [value])]
+        driven = [vars(item).get("optimizer") for item in held if "last_epoch" in getattr(item, "__dict__", ())]
+        has_scheduler = any(
+            member in driven or ("initial_lr" in member.param_groups[0] and "step" in vars(member))
+            for member in self.members
+        )
+        may_step_it = defines(task, "before_step") or defines(task, "after_step")
+        if has_scheduler and not (may_step_it and defines(task, "state_dict")):
+            hazard = Hazard(
                 "schedule",
                 "build_optimizer makes a learning-rate scheduler, which the loop can neither step nor save.",
                 "Return it from build_scheduler(optimizer, total_steps) instead.",
             )
+            refuse(self._run.rules, hazard)
 
     def _build(self) -> None:
         run, config = self._run, self._run.config.optim
         if self._is_tasks_own:
             self.members = self._tasks_own()
             self.group_names = [str(group.get("name", f"group{i}")) for i, group in enumerate(self.param_groups)]
+            aliases: list[list[str]] = [[] for _ in self.group_names]
         else:
-            chosen = param_groups.sort_into_groups(self._model, config, run.built.frozen)
+            chosen = param_groups.sort_into_groups(self._model, config, run.built.frozen, run.rules)
             self.members = [param_groups.optimizer_for(group) for group in chosen]
             self.group_names = [group.name for group in chosen]
+            aliases = [group.aliases for group in chosen]
         if len(set(self.parameters)) < len(self.parameters):
             raise UserError("build_optimizer gave one parameter to two optimizers. Give each parameter to one.")
-        self._names = {parameter: name for name, parameter in named_parameters(self._model).items()}
+        self._list_parameters()
         if not self._names.keys() >= set(self.parameters):
             raise UserError("build_optimizer has parameters that are not the model's, and so would not be saved.")
         self._with_closure = [member for member in self.members if closures.requires_closure(member)]
@@ -93,11 +122,19 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         self._with_modes: list[Any] = [
             m for m in self.members if callable(getattr(m, "train", None)) and hasattr(m, "eval")
         ]
+        self.may_need_closure = bool(self._with_closure) or self._is_tasks_own
         self.train()
-        self.options = GroupOptions(run, self, self.group_names)
+        self.options = GroupOptions(run, self.members, self.group_names, aliases)
         self.clipped_modules = {
             pattern: select_parameters("--optim.clip-modules", pattern, self._model) for pattern in config.clip_modules
         }
+
+    def _list_parameters(self) -> None:
+        self._names = {parameter: name for name, parameter in named_parameters(self._model).items()}
+        # Accelerate asks for its signature in each step, which a bound method would work out anew.
+        zero_grad: Any = partial(_zero_grad, list(self._names))
+        zero_grad.__signature__ = inspect.signature(zero_grad)
+        vars(self)["zero_grad"] = zero_grad
 
     def _tasks_own(self) -> list[torch.optim.Optimizer]:
         run = self._run
@@ -127,7 +164,7 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
     @property
     def parameters(self) -> list[nn.Parameter]:
         """The parameters of all members."""
-        return [parameter for member in self.members for parameter in saved_state.parameters_of(member)]
+        return [parameter for member in self.members for group in member.param_groups for parameter in group["params"]]
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
@@ -149,10 +186,6 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused, with the reason."""
         self.param_groups.append(param_group)
-
-    def are_gradients_checked(self) -> bool:
-        """Whether this step's gradients are known to be finite."""
-        return self._run.trace.finite_step == self._run.state.step
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.members))
@@ -176,7 +209,7 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         """Take up replaced and thawed parameters. A replaced one starts afresh, unless `moves` has its rows."""
         parameters, held = named_parameters(self._model), set(self.parameters)
         if {parameters[name] for name in self._run.built.ever_trainable} <= held <= set(parameters.values()):
-            self._names = {parameter: name for name, parameter in parameters.items()}
+            self._list_parameters()
             return
         packed = saved_state.pack(self.members, self._names, self.options.changes())
         for group in packed["param_groups"]:
@@ -184,24 +217,33 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
                 if parameters.get(name) not in held and (state := packed["state"].pop(number, None)) and name in moves:
                     packed["state"][number] = moved_state(state, moves[name], name, parameters[name], group)
         if moves and any(isinstance(member, torch.optim.LBFGS) for member in self.members):
-            raise UserError("with_rows does not work with LBFGS, whose history has no rows. Use another optimizer.")
+            raise RefusedPair("rows under LBFGS")
         self._build()
         self.restore(packed)
 
     def step(self, closure: Callable[[], Any] | Closure | None = None) -> Any:
         """Step each member. A `Closure` reaches only those that need one, and any other callable all."""
         self.options.note_use()
+        if self._run.accelerator.scaler is not None and not self._are_gradients_usable(closure):
+            return None
         if self._is_tasks_own:
             self._run.seed("optimizer", self._run.state.step)  # one that adds noise must add the same on every process
         loss = None
-        with self._coarse_weights.watching(self.members):
-            # Those with a closure come last, since it replaces the gradients.
-            for member in sorted(self.members, key=self._with_closure.__contains__):
-                loss = self._step_member(member, closure)
+        # Those with a closure come last, since it replaces the gradients.
+        for member in sorted(self.members, key=self._with_closure.__contains__):
+            loss = self._step_member(member, closure)
         if self._is_tasks_own and not self._has_stepped:
             require_plain_state(self.state_dict(), "The optimizer's state_dict()")  # now, not at the first checkpoint
-        self._has_stepped = True
+        self._has_stepped, self.may_need_closure = True, bool(self._with_closure)
         return loss
+
+    def _are_gradients_usable(self, closure: object) -> bool:
+        """Under fp16. A `Closure` knows whether they are finite, which spares the scaler's wait for the device."""
+        scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")
+        if scale is not None:  # the loop has not called clip_gradients
+            for gradient in (parameter.grad for parameter in self.parameters if parameter.grad is not None):
+                gradient.div_(scale)
+        return (isinstance(closure, Closure) and closure.is_finite) or not found_inf
 
     def _step_member(self, member: torch.optim.Optimizer, closure: Callable[[], Any] | Closure | None) -> Any:
         if isinstance(member, torch.optim.SparseAdam):
@@ -215,25 +257,12 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
                     raise
             self._with_closure.append(member)
         if closure is None:
-            raise UserError(
-                f"{type(member).__name__} needs a closure, and this loop calls optimizer.step() without one. "
-                "Give it one, as the package's loop does."
-            )
+            raise UserError(f"{type(member).__name__} needs a closure, and the loop's optimizer.step() gives none.")
         closures.refuse_closure_where_it_cannot_work(self._run, member)
         if isinstance(closure, Closure):
             starts_here = isinstance(member, torch.optim.LBFGS) and len(self.members) == 1
             closure = closure.for_optimizer(self.zero_grad, starts_here)
-        return member.step(cast(Any, closure))
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clear the gradients of all the model's parameters."""
-        for parameter in self._names:
-            if set_to_none:  # the default, since a parameter without a gradient must not move
-                parameter.grad = None
-            elif parameter.grad is not None:
-                parameter.grad.detach_().zero_()
-
-    zero_grad.__signature__ = inspect.signature(zero_grad)  # type: ignore[attr-defined]  # Accelerate asks in each step
+        return member.step(closure)  # type: ignore[arg-type]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state in torch's layout, with the parameters' names."""
@@ -261,6 +290,14 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
         by_name = {name: changes for group, changes in pairs for name in group["param_names"]}
         names = [[self._names[parameter] for parameter in group["params"]] for group in self.param_groups]
         self.options.restore([next((by_name[name] for name in own if name in by_name), {}) for own in names])
+
+
+def _zero_grad(parameters: list[nn.Parameter], set_to_none: bool = True) -> None:
+    for parameter in parameters:
+        if set_to_none:  # the default, since a parameter without a gradient must not move
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter.grad.detach_().zero_()
 
 
 class _FixedGroups(list[dict[str, Any]]):

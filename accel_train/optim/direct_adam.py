@@ -1,6 +1,7 @@
 """Adam's fused kernel, called directly: for a small model, torch's bookkeeping takes longer than the kernel."""
 
 import torch
+from torch.nn import Parameter
 
 from accel_train.base.torch_private import fused_adam, has_step_hooks
 
@@ -17,13 +18,10 @@ def step_directly(optimizer: torch.optim.Optimizer) -> bool:
     [group] = optimizer.param_groups
     if not group["fused"] or group["amsgrad"] or isinstance(group["lr"], torch.Tensor) or has_step_hooks(optimizer):
         return False
-    parameters = group["params"]
-    gradients, states = [p.grad for p in parameters], [optimizer.state.get(p) for p in parameters]
-    if not all(states) or any(gradient is None for gradient in gradients):
-        return False
-    if {(type(p), p.device, p.dtype) for p in parameters} != {
-        (torch.nn.Parameter, parameters[0].device, parameters[0].dtype)
-    }:
+    parameters, by_id = group["params"], {id(p): state for p, state in optimizer.state.items()}  # hashing is slow
+    gradients, states = [p.grad for p in parameters if p.grad is not None], list(map(by_id.get, map(id, parameters)))
+    kinds = {(type(p), p.device, p.dtype) for p in parameters}
+    if len(gradients) < len(parameters) or not all(states) or len(kinds) != 1 or type(parameters[0]) is not Parameter:
         return False
     fused_adam(group, gradients, states, _ONE if parameters[0].is_cpu else 1)  # type: ignore[arg-type]
     return True

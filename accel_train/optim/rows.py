@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accel_train.base.errors import UserError
+from accel_train.base.refused_pairs import RefusedPair
 
 STARTS_AT_ZERO = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
@@ -82,12 +83,10 @@ def moved_state(
     def moved(key: str, value: Any) -> Any:
         if not isinstance(value, Tensor | list | dict) or (isinstance(value, Tensor) and value.ndim == 0):
             return value
+        key = str(key).rpartition(":")[2]  # that of a wrapped optimizer has a prefix
         is_known = key in {*STARTS_AT_ZERO, *STARTS_AT_OPTION, *STARTS_AT_WEIGHTS}
         if not isinstance(value, Tensor) or value.shape != origin.shape or (has_added and not is_known):
-            raise UserError(
-                f"with_rows cannot tell what {group['optimizer']}'s state {key!r} is for the new rows of {name}. Use "
-                "another optimizer, or assign a plain nn.Parameter, whose state starts afresh."
-            )
+            raise RefusedPair("rows of unknown state", f"{group['optimizer']}'s {key!r}, of {name}")
         return move.apply(value, parameter.detach() if key in STARTS_AT_WEIGHTS else start_of(key))
 
     def start_of(key: str) -> float:

@@ -1,6 +1,6 @@
 """Several optimizers as one `state_dict` in torch's layout, with the names of the parameters, and the way back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +8,12 @@ from torch import Tensor
 
 from accel_train.optim.group_options import Changes
 from accel_train.optim.param_groups import OPTIMIZERS
+from accel_train.optim.wrappers import inner_state_hidden, links_kept, with_own_state
 from accel_train.runtime.shards import placed_like
 
 NOT_OPTIONS = ("params", "param_names", "optimizer")
+INSIDE = "inside:"
+"""Begins the key of a wrapped optimizer's entry in a parameter's state, like `inside:base_optimizer:exp_avg`."""
 PLAIN_OPTIONS = bool | int | float | str | tuple | list | Tensor | None
 
 
@@ -22,9 +25,14 @@ def pack(members: Sequence[torch.optim.Optimizer], names: Mapping[Any, str], cha
     state: dict[int, Any] = {}
     groups, extras, first = [], [], 0
     for member in members:
-        own, count = dict(member.state_dict()), len(parameters_of(member))
+        with inner_state_hidden(member):
+            own, count = dict(member.state_dict()), len(parameters_of(member))
         own_state, _ = own.pop("state"), own.pop("param_groups")
         state |= {first + key: value for key, value in own_state.items() if key in range(count)}
+        for path, inner in with_own_state(member).items():
+            for number, parameter in enumerate(parameters_of(member), first):
+                if entries := {f"{INSIDE}{path}:{key}": item for key, item in inner.state.get(parameter, {}).items()}:
+                    state[number] = state.get(number, {}) | entries
         # What an optimizer keeps for itself as a whole, in its state or beside it.
         extras.append({"state": {key: value for key, value in own_state.items() if key not in range(count)}, **own})
         for group in member.param_groups:
@@ -46,18 +54,38 @@ def unpack(members: Sequence[torch.optim.Optimizer], names: Mapping[Any, str], p
     extras: list[dict[str, Any]] = packed.get("extras", [])
     extras = extras if len(extras) == len(members) else [{}] * len(members)
     for member, extra in zip(members, extras, strict=True):
-        own, parameters = member.state_dict(), parameters_of(member)
         states = {
-            number: {key: placed_like(value, parameter) for key, value in state.items()}
-            for number, parameter in enumerate(parameters)
+            parameter: {key: placed_like(value, parameter) for key, value in state.items()}
+            for parameter in parameters_of(member)
             if (state := stored.get((type(member).__name__, names.get(parameter))))
         }
-        member.load_state_dict({**own, **extra, "state": own["state"] | extra.get("state", {}) | states})
-        for number, state in states.items():
-            if (loaded := member.state.get(parameters[number])) is not None:
-                # torch's own kernels need their moments in the parameter's dtype, should that have changed.
-                keeps = parameters[number] if type(member) in OPTIMIZERS.values() else None
-                _undo_casts(loaded, state, keeps)
+        _load(member, _entries(states, ""), extra)
+        for path, inner in with_own_state(member).items():
+            if entries := _entries(states, f"{INSIDE}{path}:"):
+                with links_kept(member):
+                    _load(inner, entries, {})
+
+
+def _entries(states: dict[Any, dict[Any, Any]], prefix: str) -> dict[Any, dict[Any, Any]]:
+    """Those of one wrapped optimizer or, without a prefix, the member's own."""
+
+    def of(state: dict[Any, Any]) -> dict[Any, Any]:
+        if prefix:
+            return {key.removeprefix(prefix): item for key, item in state.items() if str(key).startswith(prefix)}
+        return {key: item for key, item in state.items() if not str(key).startswith(INSIDE)}
+
+    return {parameter: own for parameter, state in states.items() if (own := of(state))}
+
+
+def _load(optimizer: torch.optim.Optimizer, states: dict[Any, dict[Any, Any]], extra: dict[str, Any]) -> None:
+    own = optimizer.state_dict()
+    numbered = {number: states[p] for number, p in enumerate(parameters_of(optimizer)) if p in states}
+    with links_kept(optimizer):
+        optimizer.load_state_dict({**own, **extra, "state": own["state"] | extra.get("state", {}) | numbered})
+    for parameter, state in states.items():
+        if (loaded := optimizer.state.get(parameter)) is not None:
+            # torch's own kernels need their moments in the parameter's dtype, should that have changed.
+            _undo_casts(loaded, state, parameter if type(optimizer) in OPTIMIZERS.values() else None)
 
 
 def _undo_casts(loaded: Any, stored: Any, parameter: Tensor | None) -> None:
@@ -82,3 +110,39 @@ def restore_groups_of_format_1(members: Sequence[torch.optim.Optimizer], stored:
     for (member, group), values in zip(owners, stored, strict=True):
         if type(member) not in OPTIMIZERS.values():
             group.update({k: v for k, v in values.items() if k not in (*NOT_OPTIONS, "lr")})
+
+
+class JointState(MutableMapping[Any, Any]):
+    """The members' own state, so that an entry that a loop replaces or deletes is replaced or deleted there."""
+
+    def __init__(self, members: list[torch.optim.Optimizer]) -> None:
+        self._members = members
+
+    def _state_with(self, parameter: Any) -> Any:
+        for member in self._members:
+            if parameter in member.state or any(parameter is p for p in parameters_of(member)):
+                return member.state
+        if len(self._members) == 1:
+            return self._members[0].state
+        raise KeyError("No optimizer has this parameter. Put it into its group first, and then give it its state.")
+
+    def __getitem__(self, parameter: Any) -> Any:
+        return self._state_with(parameter)[parameter]
+
+    def __setitem__(self, parameter: Any, state: Any) -> None:
+        self._state_with(parameter)[parameter] = state
+
+    def __delitem__(self, parameter: Any) -> None:
+        del self._state_with(parameter)[parameter]
+
+    def __contains__(self, parameter: object) -> bool:
+        return any(parameter in member.state for member in self._members)
+
+    def get(self, parameter: Any, default: Any = None) -> Any:
+        return self[parameter] if parameter in self else default  # noqa: SIM401 (looking one up would create it)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([parameter for member in self._members for parameter in member.state])
+
+    def __len__(self) -> int:
+        return sum(len(member.state) for member in self._members)

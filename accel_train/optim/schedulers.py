@@ -1,6 +1,7 @@
 """The learning rate and other options of each step: by the flags' schedules, or by the task's torch schedulers."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +25,6 @@ class Schedules:
         self._run, self._optimizer = run, unwrapped(optimizer)
         self._steps = 0
         """How often the schedulers have been stepped."""
-        run.trace.served.add("build_scheduler")
         self._build()
         self._first_values = self._values()
         if any(scheduler is not None for scheduler in self._schedulers):
@@ -35,14 +35,11 @@ class Schedules:
         self._rates = [[str(group.get("lr")) for group in member.param_groups] for member in self._members]
         is_defined = defines(run.task, "build_scheduler")
         self._schedulers = [self._ask_task(member) if is_defined else None for member in self._members]
-        owners = [scheduler for member, scheduler in self._pairs() for _ in member.param_groups]
-        self._optimizer.options.with_scheduler = {number for number, owner in enumerate(owners) if owner is not None}
         self._forms = [repr(to_plain(scheduler and scheduler.state_dict())) for scheduler in self._schedulers]
-        if any(owners[number] is not None for number in self._optimizer.options.scheduled_rates()):
-            raise UserError(
-                "The task's build_scheduler sets the learning rate, and so would --optim.schedule or --optim.warmup. "
-                "Keep one of the two."
-            )
+        self._stepped = [s for s in self._schedulers if s is not None and not isinstance(s, ReduceLROnPlateau)]
+        for member, scheduler in self._pairs():
+            if scheduler is not None:
+                self._optimizer.options.leave_to_scheduler(member)
 
     def _ask_task(self, optimizer: Any) -> Any:
         run = self._run
@@ -60,9 +57,24 @@ class Schedules:
                 f"build_scheduler gave a {type(scheduler).__name__}, and must give one torch scheduler for the "
                 "optimizer that it is given, or None. Join several with SequentialLR or ChainedScheduler."
             )
-        if isinstance(scheduler, ReduceLROnPlateau) and not (run.config.eval.best or run.config._is_trial):
+        if isinstance(scheduler, ReduceLROnPlateau) and not (run.config.eval.best or run.is_trial):
             raise UserError("ReduceLROnPlateau needs a metric to watch: add --eval.best, like --eval.best val/loss.")
+        if scheduler is not None and not isinstance(scheduler, ReduceLROnPlateau):
+            self._refuse_what_cannot_be_stepped(scheduler)
         return scheduler
+
+    def _refuse_what_cannot_be_stepped(self, scheduler: Any) -> None:
+        name = type(scheduler).__name__
+        if isinstance(getattr(scheduler, "lr_scheduler", None), ReduceLROnPlateau):
+            raise UserError(f"{name} does not save its count of bad epochs. Give torch's ReduceLROnPlateau instead.")
+        if getattr(scheduler, "t_in_epochs", False):
+            self._run.loader.steps_in(1, f"{name} with t_in_epochs")
+        arguments = inspect.signature(scheduler.step).parameters.values()
+        needed = [
+            each.name for each in arguments if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+        ]
+        if needed and not hasattr(scheduler, "step_update"):
+            raise UserError(f"{name}.step needs {needed[0]}, and the loop gives it nothing. Write it as a LambdaLR.")
 
     def _pairs(self) -> list[tuple[Any, Any]]:
         return list(zip(self._members, self._schedulers, strict=True))
@@ -80,19 +92,30 @@ class Schedules:
         """Set each rate for this step. A change that the loop makes after this call holds for this step alone."""
         if self._members is not self._optimizer.members:
             self._follow_optimizer()
-        if stepped := [s for s in self._schedulers if s is not None and not isinstance(s, ReduceLROnPlateau)]:
+        self._optimizer.options.undo_edits()
+        if self._stepped:
             with warnings.catch_warnings():
                 # The step is the clock, whether or not the optimizer has applied it.
                 warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler.step\(\)` before")
-                for _ in range(self._steps, progress.step):
-                    for scheduler in stepped:
-                        scheduler.step()
+                for done in range(self._steps + 1, progress.step + 1):
+                    for scheduler in self._stepped:
+                        self._step(scheduler, done)
         self._steps = progress.step
         self._optimizer.options.apply(progress)
+
+    def _step(self, scheduler: Any, done: int) -> None:
+        """timm's are told the time: the number of updates after each, and that of the epochs after each of those."""
+        if not hasattr(scheduler, "step_update"):
+            scheduler.step()
+            return
+        scheduler.step_update(done)
+        if (epoch := self._run.loader.epoch_at(done)) != self._run.loader.epoch_at(done - 1):
+            scheduler.step(epoch)
 
     def step_on_plateau(self, metrics: Mapping[str, float]) -> None:
         """Show the metric of --eval.best to the task's plateau schedulers."""
         if metrics and (best := self._run.config.eval.best):
+            self._optimizer.options.undo_edits()
             for scheduler in self._schedulers:
                 if isinstance(scheduler, ReduceLROnPlateau):
                     scheduler.step(metrics[key_of_best(best, metrics)])
@@ -103,17 +126,18 @@ class Schedules:
         self._members = self._optimizer.members
         values = self._values()
         has_same_groups = [len(m.param_groups) for m in self._members] == list(map(len, rates))
-        if not has_same_groups:  # a saved state does not fit, so `apply` steps the new schedulers from the start
-            self._steps = 0
-            for group in (group for group in self._optimizer.param_groups if "initial_lr" in group):
-                group["lr"] = group.pop("initial_lr")
+        self._steps = self._steps if has_same_groups else 0  # a saved state does not fit: `apply` steps from the start
+        self._optimizer.options.set_as_built(SET_BY_SCHEDULERS)  # the task may read the first rate from the optimizer
         self._build()
-        for number, ((member, scheduler), state) in enumerate(zip(self._pairs(), states, strict=False)):
+        for number, (member, scheduler) in enumerate(self._pairs()):
+            state = states[number] if number < len(states) else None
             if scheduler is not None and state is not None and has_same_groups:
                 scheduler.load_state_dict(state)
-                _set_values(member, values[number])
             elif isinstance(scheduler, ReduceLROnPlateau) and state is not None:
                 _continue_plateau(scheduler, state)
+            elif scheduler is not None:
+                continue
+            _set_values(member, values[number])
         if has_same_groups:
             self._rates, self._forms = rates, forms
 

@@ -51,9 +51,9 @@ def inspect_image(path: Path, stated: tuple[float, float] | None) -> ImageFile:
     """COLMAP poses the pixels as they are stored, so EXIF counts only where the stated shape calls for it."""
     with opened(path) as image:
         (width, height), is_sideways = image.size, image.getexif().get(EXIF_ORIENTATION, 1) in (5, 6, 7, 8)
-    if stated is None or _has_shape((width, height), stated):
+    if stated is None or has_shape((width, height), stated):
         return ImageFile(path, (width, height), False)
-    if is_sideways and _has_shape((height, width), stated):
+    if is_sideways and has_shape((height, width), stated):
         return ImageFile(path, (height, width), True)
     raise UserError(
         f"{path} is {width}×{height}, but its camera is {stated[0]:g}×{stated[1]:g}: another shape, not only another "
@@ -61,7 +61,7 @@ def inspect_image(path: Path, stated: tuple[float, float] | None) -> ImageFile:
     )
 
 
-def _has_shape(size: tuple[int, int], stated: tuple[float, float]) -> bool:
+def has_shape(size: tuple[int, int], stated: tuple[float, float]) -> bool:
     scale = max(size) / max(stated)
     return all(abs(have - want * scale) <= 1.5 for have, want in zip(size, stated, strict=True))
 

@@ -25,7 +25,10 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
             by_set.setdefault(name.rpartition("/")[0], []).append(
                 f"{name} {value:.0f}" if 1e5 <= abs(value) < 1e9 else f"{name} {value:.5g}"
             )
-    return "  ".join(word for own in by_set.values() for word in own[:MOST_METRICS] + ["…"] * (len(own) > MOST_METRICS))
+    words = []
+    for own in by_set.values():
+        words += own if len(own) <= MOST_METRICS else [*own[:MOST_METRICS], "…"]
+    return "  ".join(words)
 
 
 class Console:
@@ -38,13 +41,15 @@ class Console:
             tqdm(total=1.0, file=sys.stdout, bar_format=layout, dynamic_ncols=True, leave=False) if has_bar else None
         )
 
-    def show_training(self, metrics: Mapping[str, Any]) -> None:
+    def show_training(self, metrics: Mapping[str, Any], terms: Mapping[str, float]) -> None:
         run = self._run
+        shown = "".join(f"  {name} {mean:.4g}" for name, mean in list(terms.items())[:MOST_METRICS])
         total = f"/{run.state.first_step + run.total_steps}" if run.total_steps else ""
         rates = [value for name, value in metrics.items() if name == "train/lr" or name.startswith("train/lr/")]
         line = (
             f"{run.phase + ' ' if run.phase else ''}step {run.state.logged_step}{total}"
-            f"  loss {metrics.get('train/loss', float('nan')):.4g}{f'  lr {max(rates):.2g}' if rates else ''}"
+            f"  loss {metrics.get('train/loss', float('nan')):.4g}{shown}"
+            f"{f'  lr {max(rates):.2g}' if rates else ''}"
             f"  {metrics['perf/steps_per_second']:.3g} steps/s"
             f"  {tqdm.format_interval(metrics['perf/seconds_left'])} left"
         )

@@ -10,16 +10,19 @@ import torch
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 
-from accel_train.base.atomic_files import replacing
 from accel_train.base.errors import UserError
+from accel_train.base.files import FileNames
 from accel_train.config.schema import MediaConfig
 from accel_train.media import Figure, Image, Mesh, Text, Video, on_host, to_bytes
+from accel_train.storage import layout, own_files
 
 MAX_BOARD_VERTICES = 50_000  # TensorBoard's writer and its viewer both crawl beyond; the file has them all
 
 
-def write_media(folder: Path, tag: str, step: int, media: Any, config: MediaConfig) -> tuple[Path, Any]:
-    """`folder` is this tag's own."""
+def write_media(
+    folder: Path, names: FileNames, tag: str, step: int, media: Any, config: MediaConfig
+) -> tuple[Path, Any]:
+    """Into the run in `folder`. Returns the file and the summary."""
     from torch.utils.tensorboard import summary
 
     board = None
@@ -44,8 +47,8 @@ def write_media(folder: Path, tag: str, step: int, media: Any, config: MediaConf
             f"visualize gave a {type(media).__name__} for {tag!r}. Mark it as what it is: "
             "accel_train.Image(pixels), Video(frames), Figure(figure), Mesh(vertices, faces) or Text(text)."
         )
-    path = folder / f"step-{step:08d}.{suffix}"
-    with replacing(path) as partial:
+    path = folder / layout.MEDIA / names.of(tag) / f"step-{step:08d}.{suffix}"
+    with own_files.replacing(path, folder) as partial:
         partial.write_bytes(content)
     return path, board
 

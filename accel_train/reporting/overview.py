@@ -7,14 +7,17 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from accel_train.base.errors import counted
 from accel_train.base.name_globs import named_parameters
-from accel_train.config.layers import HIDDEN, hide_secrets
+from accel_train.config.privacy import HIDDEN, is_secret, without_credentials
+from accel_train.config.task_code import TaskCode
 from accel_train.config.task_lookup import task_file, task_name
 from accel_train.context import Run
 from accel_train.optim.combined import CombinedOptimizer
@@ -27,10 +30,7 @@ def headline(run: Run, model: nn.Module) -> str:
     length = f"{run.total_steps:,} steps" if run.total_steps else f"{run.config.minutes:g} minutes"
     how = "FSDP2" if run.built.sharded_root else "DDP" if split.processes > 1 else None
     traits = [accelerator.device.type, how, accelerator.mixed_precision != "no" and accelerator.mixed_precision]
-    factors = (
-        f"{split.processes} process{'es' * (split.processes > 1)} × "
-        f"{split.accumulation} micro-batch{'es' * (split.accumulation > 1)}"
-    )
+    factors = f"{counted(split.processes, 'process')} × {counted(split.accumulation, 'micro-batch')}"
     batch = (
         f"each step: {factors} of the batch sampler"
         if run.loader.lists
@@ -56,6 +56,7 @@ def model_summary(model: nn.Module, optimizers: CombinedOptimizer) -> str:
     return "\n".join([header, *rows, f"{'total':{width}}  {sizes.total():>13,}"]) + "\n"
 
 
+@cache
 def versions() -> dict[str, str]:
     installed = {
         package: next((found.version for found in importlib.metadata.distributions(name=package)), "unknown")
@@ -66,12 +67,13 @@ def versions() -> dict[str, str]:
 
 def describe_launch(run: Run) -> dict[str, Any]:
     """Never the environment, which holds credentials."""
-    device = run.accelerator.device
+    device = run.device
     return {
         "time": time.strftime("%F %T"),
         "step": run.state.logged_step,
-        "command": shlex.join(_without_secrets(sys.argv)),
-        "note": run.config.note,
+        "command": shlex.join(without_secrets(sys.argv, run.turns.logs.credentials)),
+        "note": run.identity["settings"]["note"],
+        "rules": run.rules,
         "loop": run.identity.get("loop"),
         "processes": run.peers.count,
         "micro_batches": run.loader.split.micro_batches,
@@ -81,26 +83,41 @@ def describe_launch(run: Run) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "versions": versions(),
-        "git": _git((task_file(type(run.task)) or Path(sys.argv[0])).resolve().parent),
+        "git": _git((task_file(type(run.task)) or Path(sys.argv[0])).resolve().parent, TaskCode(run.task).files),
     }
 
 
-def _without_secrets(arguments: list[str]) -> list[str]:
-    shown = []
+def without_secrets(arguments: list[str], credentials: list[str]) -> list[str]:
+    """A word is named by its flag and, in a list of pairs, by the word before it."""
+    shown, flag = [], ""
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        flag, equals, value = argument.partition("=") if argument.startswith("--") else (before, "", argument)
-        is_value = bool(equals) or not argument.startswith("--")
-        hidden = hide_secrets(value, flag) if is_value else argument
-        shown.append(f"{flag}={hidden}" if equals else hidden if HIDDEN in hidden else argument)
+        if argument.startswith("--"):
+            flag = argument.partition("=")[0]
+        elif is_secret(flag, argument) or (before.replace("-", "_").isidentifier() and is_secret(before, argument)):
+            argument = HIDDEN
+        name, equals, value = argument.partition("=")
+        if equals and name == flag and is_secret(flag, value):
+            argument = f"{flag}={HIDDEN}"
+        shown.append(without_credentials(argument, credentials))
     return shown
 
 
-def _git(folder: Path) -> dict[str, Any] | None:
+def _git(folder: Path, code: set[Path]) -> dict[str, Any] | None:
+    """The commit, and whether the run's code is other than that: changed, or in a file that was never added."""
+
+    def git(*words: str) -> str:
+        command = ["git", "--no-optional-locks", "--literal-pathspecs", *words]
+        return subprocess.run(command, cwd=folder, capture_output=True, timeout=5, check=True).stdout.decode(
+            errors="replace"
+        )
+
     try:
-        command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
-        lines = subprocess.run(
-            command, cwd=folder, capture_output=True, text=True, timeout=5, check=True
-        ).stdout.splitlines()
+        lines = git("status", "--porcelain=v2", "--branch", "--untracked-files=no").splitlines()
+        top = Path(git("rev-parse", "--show-toplevel").strip())
+        files = {*code, *(Path(each).resolve() for each in sys.argv[:1] if each.endswith(".py"))}
+        inside = [str(file) for file in files if file.is_relative_to(top) and "site-packages" not in file.parts]
+        untracked = git("ls-files", "--others", "--", *inside) if inside else ""
     except (OSError, subprocess.SubprocessError):
         return None
-    return {"commit": lines[0].split()[-1], "has_changes": any(not line.startswith("#") for line in lines)}
+    has_changes = bool(untracked) or any(not line.startswith("#") for line in lines)
+    return {"commit": lines[0].split()[-1], "has_changes": has_changes}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from accel_train.context import Run
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ class Profiler:
     def _named(self, name: str) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.profiler.record_function(name))
-            if self._run.accelerator.device.type == "cuda":
+            if self._run.device.type == "cuda":
                 stack.enter_context(torch.cuda.nvtx.range(name))
             yield
 
@@ -48,7 +48,7 @@ class Profiler:
             profile, self._profile = self._profile, None
             name = "-".join(filter(None, ("trace", self._run.phase, f"{self._run.peers.rank}.json")))
             path = self._run.top / layout.LOGS / name
-            with self._run.clock.paused():
+            with self._run.clock.paused(), own_files.replacing(path, self._run.top) as partial:
                 profile.stop()
-                profile.export_chrome_trace(str(path))
+                profile.export_chrome_trace(str(partial))
             log.info(f"Wrote the trace {path}. Open it at ui.perfetto.dev.")

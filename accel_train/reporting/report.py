@@ -3,18 +3,21 @@
 import base64
 import json
 import math
+import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from accel_train.base.atomic_files import write_text
 from accel_train.base.errors import UserError
 from accel_train.config.conversion import flatten
 from accel_train.config.layers import read_config_file
+from accel_train.config.privacy import for_sharing, hide, without_private_paths
 from accel_train.reporting.charts import color_of, line_chart, thinned
-from accel_train.reporting.history import MEDIA_FILE, read_records
+from accel_train.reporting.history import read_records
+from accel_train.reporting.overview import without_secrets
 from accel_train.reporting.seeds import SeedGroup, group_by_settings
 from accel_train.storage import layout
 from accel_train.storage.records import RunRecord
@@ -23,6 +26,11 @@ from accel_train.storage.run_folder import read_record
 MAX_MEDIA_BYTES = 8 * 2**20
 KEPT_POINTS = 1600
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+HEAD = (
+    '<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
+)
+"""How every report begins, those of earlier releases too."""
 STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 2em auto; padding: 0 1em; }
@@ -66,9 +74,11 @@ def read_run(folder: Path, name: str) -> RunSummary:
             results = json.loads((folder / layout.RESULTS).read_bytes())
     except (ValueError, KeyError, AttributeError) as error:
         raise UserError(f"metrics.jsonl or results.json in {folder} is not as the run wrote it ({error}).") from None
-    files = sorted(path for path in (folder / layout.MEDIA).rglob("step-*") if MEDIA_FILE.fullmatch(path.name))
+    files = sorted(path for path in (folder / layout.MEDIA).rglob("step-*") if layout.MEDIA_FILE.fullmatch(path.name))
+    files.sort(key=lambda path: len(path.stem))  # a step may have more than eight digits
     latest = {path.parent.relative_to(folder / layout.MEDIA).as_posix(): path for path in files}
-    return RunSummary(name, curves, results, flatten(read_config_file(folder / layout.CONFIG)), record, latest)
+    settings = hide(read_config_file(folder / layout.CONFIG), "", {})  # an older run may have hidden less
+    return RunSummary(name, curves, results, settings, record, latest)
 
 
 def _cell(value: Any) -> str:
@@ -88,7 +98,7 @@ def _keys(columns: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _media(caption: str, path: Path) -> str:
-    body = f"<p>See {escape(str(path))}</p>"
+    body = f"<p>See {escape(path.name)} in the run's {layout.MEDIA}/.</p>"
     if path.suffix == ".txt":
         body = f"<pre>{escape(path.read_text(encoding='utf-8', errors='replace')[:20_000])}</pre>"
     elif path.suffix != ".ply" and path.stat().st_size <= MAX_MEDIA_BYTES:
@@ -104,7 +114,12 @@ def _varies(curve: Sequence[tuple[float, float]]) -> bool:
 def _facts(run: RunSummary) -> dict[str, Any]:
     launches = run.record.get("launches", [])
     notices = {f"notice {n}": f"step {x['step']}: {x['text']}" for n, x in enumerate(run.record.get("notices", []), 1)}
-    return flatten(launches[-1] if launches else {}) | {"launches": len(launches)} | notices
+    launch = flatten(launches[-1] if launches else {})
+    launch.pop("working_folder", None)
+    if "command" in launch:
+        words = without_secrets(shlex.split(launch["command"]), [])
+        launch["command"] = " ".join(map(without_private_paths, [Path(words[0]).name, *words[1:]] if words else []))
+    return for_sharing(launch | {"launches": len(launches)} | notices)
 
 
 def _over_seeds(group: SeedGroup) -> str:
@@ -116,11 +131,23 @@ def _over_seeds(group: SeedGroup) -> str:
     return f"<h2>Over {len(group.names)} seeds</h2><p>{escape(', '.join(group.names))}</p><table>{head}{rows}</table>"
 
 
-def write_report(folders: Sequence[Path], target: Path) -> list[SeedGroup]:
-    """Write the page, and return the groups of runs that differ in their seed alone."""
-    names = [folder.resolve().name for folder in folders]
-    runs = [read_run(f, name if names.count(name) == 1 else str(f)) for f, name in zip(folders, names, strict=True)]
-    results, settings, facts = [r.results for r in runs], [r.settings for r in runs], [_facts(r) for r in runs]
+def is_report(path: Path) -> bool:
+    """Whether this page is one of ours, which a newer one may replace."""
+    with path.open("rb") as file:
+        return file.read(len(HEAD)) == HEAD.encode()
+
+
+def report_of(folders: Sequence[Path]) -> tuple[str, list[SeedGroup]]:
+    """The page, and the groups of runs that differ in their seed alone."""
+    paths = [folder.resolve() for folder in folders]
+    names, common = [path.name for path in paths], os.path.commonpath([path.parent for path in paths])
+    names = [
+        name if names.count(name) == 1 else os.path.relpath(path, common)
+        for name, path in zip(names, paths, strict=True)
+    ]
+    runs = [read_run(folder, name) for folder, name in zip(folders, names, strict=True)]
+    results, facts = [run.results for run in runs], [_facts(run) for run in runs]
+    whole, settings = [flatten(run.settings) for run in runs], [flatten(for_sharing(run.settings)) for run in runs]
     scores = [
         key for key in _keys(results) if not key.startswith(("train/", "perf/", "gradients/")) or key == "train/loss"
     ]
@@ -136,8 +163,14 @@ def write_report(folders: Sequence[Path], target: Path) -> list[SeedGroup]:
         for run in runs
         if tag in run.media
     ]
-    differing = [key for key in _keys(settings) if any(s.get(key) != settings[0].get(key) for s in settings)]
-    groups = group_by_settings([(r.name, r.settings, r.results) for r in runs if r.results.get("step") != "unfinished"])
+    differing = [
+        key
+        for key in _keys(settings)
+        if any(own.get(key) != side[0].get(key) for side in (whole, settings) for own in side)
+    ]
+    groups = group_by_settings(
+        [(r.name, flatten(r.settings), r.results) for r in runs if r.results.get("step") != "unfinished"]
+    )
     title = escape(" · ".join(run.name for run in runs))
     sections = [
         f"<h1>{title}</h1><h2>Results</h2>{_table(runs, results, scores)}",
@@ -150,10 +183,5 @@ def write_report(folders: Sequence[Path], target: Path) -> list[SeedGroup]:
         f"<h2>Last launch</h2>{_table(runs, facts, _keys(facts))}",
         f"<details><summary>Every setting</summary>{_table(runs, settings, _keys(settings))}</details>",
     ]
-    head = (
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">'
-    )
-    page = f'<!doctype html><html lang="en"><head>{head}<title>{title}</title><style>{STYLE}</style></head><body>'
-    write_text(target, "\n".join([page, *sections, "</body></html>\n"]))
-    return groups
+    page = f"{HEAD}<title>{title}</title><style>{STYLE}</style></head><body>"
+    return "\n".join([page, *sections, "</body></html>\n"]), groups

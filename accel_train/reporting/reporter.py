@@ -1,30 +1,28 @@
-"""The loop's one door to all reporting."""
+"""The one part through which the loop reports."""
 
 import logging
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+from typing import Any, SupportsFloat
 
 from torch import nn
 
-from accel_train.base.atomic_files import FileNames, write_text
 from accel_train.base.errors import UserError
+from accel_train.base.files import FileNames
 from accel_train.context import Run
+from accel_train.diagnostics.watching import Diagnostics
 from accel_train.optim.combined import unwrapped
 from accel_train.reporting import overview
 from accel_train.reporting.accelerator_log import RunTracker, numbers_and_media
 from accel_train.reporting.console import Console, format_metrics
 from accel_train.reporting.history import History
 from accel_train.reporting.media_files import write_media
-from accel_train.reporting.profiling import Profiler
-from accel_train.reporting.spikes import Spikes
-from accel_train.reporting.stragglers import Stragglers
-from accel_train.reporting.term_names import TermNames
+from accel_train.reporting.profiling import NOTHING, Profiler
 from accel_train.reporting.trackers import Trackers, plain_hyperparameters
-from accel_train.reporting.unserved_methods import warn_of_unserved_methods
 from accel_train.reporting.window import Window, name_terms
 from accel_train.runtime.memory import peak_memory
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files
 from accel_train.storage.run_folder import read_record, update_record
 from accel_train.training.step_result import Outcome
 
@@ -41,11 +39,12 @@ class Reporter:
 
     def __init__(self, run: Run, model: nn.Module, optimizers: Any) -> None:
         self._run, self._model, self._optimizer = run, model, unwrapped(optimizers)
-        self.window, self.terms, self.trackers = Window(), TermNames(run, self._optimizer), Trackers(run)
+        self.window, self.trackers = Window(), Trackers(run)
         self._profiler, self._media_folders = Profiler(run), FileNames()
-        self._spikes, self._stragglers = Spikes(run), Stragglers()
+        self._diagnostics = Diagnostics(run, model, self._optimizer)
+        self.terms = self._diagnostics.terms
         self._weights: Mapping[str, float] = {}
-        self._options: dict[str, float] = {}
+        self._options: Mapping[str, SupportsFloat] = {}
         self._samples, self._logged = 0, (run.state.step, run.state.seconds)
         self._early: list[tuple[Mapping[str, Any], int | None]] | None = []
         """What is logged before the files are open."""
@@ -56,30 +55,36 @@ class Reporter:
         run = self._run
         run.cleanup.callback(self.trackers.close)
         run.cleanup.callback(self._profiler.close)
-        self.trackers.start()
         if run.peers.is_main:
-            self.history = self._open_history()
-            run.cleanup.callback(self.history.close)
             log.info(overview.headline(run, self._model))
-            summary = overview.model_summary(self._model, self._optimizer)
-            log.debug(summary)
-            write_text(run.top / layout.LOGS / (f"model-{run.phase}.txt" if run.phase else "model.txt"), summary)
-            update_record(run.top, launches=[*read_record(run.top).get("launches", []), overview.describe_launch(run)])
             self._console = Console(run)
             run.cleanup.callback(self._console.close)
+            self._files = run.cleanup.enter_context(ExitStack())
+            run.writes.do(partial(self._open_files, run.state.logged_step, overview.describe_launch(run)))
         early, self._early = self._early or [], None
-        for values, step in early if run.checkpoint is None else ():  # a resumed run has them from its first launch
-            self._add_own(values, step)
+        if run.checkpoint is None:  # a resumed run has them from its first launch
+            for values, step in early:
+                self._add_own(values, step)
 
-    def _open_history(self) -> History:
-        run, checkpoint, phase = self._run, self._run.checkpoint, self._run.config._phase
+    def _open_files(self, step: int, launch: dict[str, Any]) -> None:
+        run, checkpoint, phase = self._run, self._run.checkpoint, self._run.config._call.phase
+        self.trackers.start()
         if checkpoint:
-            return History(run.top, run.state.logged_step, checkpoint.manifest["history"], checkpoint.path)
-        return History(run.top, run.state.logged_step, phase.history_mark if phase else None, None)
+            self.history = History(run.top, step, checkpoint.manifest["history"], checkpoint.path)
+        else:
+            self.history = History(run.top, step, phase.history_mark if phase else None, None)
+        self._files.callback(self.history.close)
+        summary = overview.model_summary(self._model, self._optimizer)
+        log.debug(summary)
+        name = f"model-{run.phase}.txt" if run.phase else "model.txt"
+        own_files.write_text(run.top / layout.LOGS / name, summary, run.top)
+        update_record(run.top, launches=[*read_record(run.top).get("launches", []), launch])
+        if run.built.started_from:
+            update_record(run.folder, started_from=run.built.started_from)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the open logging window, and the weights and options that go with it."""
-        return {"window": dict(self.window.sums), "weights": dict(self._weights), "scheduled": dict(self._options)}
+        return {"window": dict(self.window.sums), "weights": dict(self._weights), "scheduled": self.rates()}
 
     def load_state_dict(self, state: Mapping[str, Any], windows: list[Any]) -> None:
         """Take back what `state_dict` gave, with the windows that this process takes over."""
@@ -87,35 +92,38 @@ class Reporter:
         for sums in windows:
             self.window.merge(sums)
 
+    def rates(self) -> dict[str, float]:
+        """Return the rates and other scheduled options that the last step used."""
+        return {name: float(value) for name, value in self._options.items()}
+
     def section(self, name: str) -> AbstractContextManager[Any]:
         """Return a context that has this name in the trace of --profile."""
-        return self._profiler.section(name)
+        return self._profiler.section(name) if self._run.config.profile else NOTHING
 
     def add(self, outcome: Outcome) -> None:
         """Add a step to the window, once it is counted. Collective."""
-        self._weights, self._options = outcome.weights, self._optimizer.options.take_used()
-        self._samples += sum(micro.size for micro in outcome.micro_batches)
-        self.window.merge({"steps": (1.0, 1.0)})
+        self.latest, self._weights, self._options = outcome, outcome.weights, self._optimizer.options.used()
+        for micro in outcome.micro_batches:
+            self._samples += micro.size
+        sums = {"steps": (1.0, 1.0)}
         if outcome.is_finite:
             share = 1 / self._run.peers.count  # so that each step weighs the same, should that count change
-            means = {"loss": outcome.loss} | outcome.norms
-            self.window.merge({name: (mean * share, share) for name, mean in means.items()})
-            self.window.merge({TERM + name: pair for name, pair in outcome.sums.items()})
-        self._spikes.add(outcome)
-        self.terms.add(outcome)
-        if outcome.should_apply and self._run.trace.is_first("unserved methods"):
-            warn_of_unserved_methods(self._run)
-        self._profiler.after_step()
+            for name, mean in (("loss", outcome.loss), *outcome.norms.items()):
+                sums[name] = (mean * share, share)
+            for name, pair in outcome.sums.items():
+                sums[TERM + name] = pair
+        self.window.merge(sums)
+        self._diagnostics.after_step(outcome)
+        if self._run.config.profile:
+            self._profiler.after_step()
 
     def log_training(self) -> None:
         """Log the means of all steps since the last record, over all processes. Collective."""
         run, everyone = self._run, Window()
-        if run.is_trained:
-            self.terms.conclude()
-        speed = (self._samples, run.clock.take_wait_for_data(), peak_memory(run.accelerator.device) / 1e9)
-        parts = run.peers.gather((self.window.sums, speed, run.clock.take_own_work(), self._spikes.take()))
-        windows, speeds, own_work, spikes = zip(*parts, strict=True)
-        self._spikes.announce(spikes)
+        waited = run.clock.take_wait_for_data()
+        self._diagnostics.after_record(run.state.seconds - self._logged[1], waited)
+        speed = (self._samples, waited, peak_memory(run.device) / 1e9)
+        windows, speeds = zip(*run.peers.gather((self.window.sums, speed)), strict=True)
         self.window.sums, self._samples = {}, 0
         for sums in windows:
             everyone.merge(sums)
@@ -123,21 +131,21 @@ class Reporter:
         if not means.pop("steps", None):
             return
         terms = {name.removeprefix(TERM): means.pop(name) for name in sorted(means) if name.startswith(TERM)}
-        own = self._options | {
+        own = self.rates() | {
             f"weight/{term}": self._weights[term] for term in run.loss_schedules if term in self._weights
         }
         own["skipped_steps"] = run.state.skipped_steps
         if run.accelerator.scaler:
-            own["loss_scale"] = run.accelerator.scaler.get_scale()
+            own["loss_scale"] = run.accelerator.scaler.get_scale() * run.peers.count
         metrics = means | name_terms(terms, self._weights, taken={*means, *own}) | own
         metrics = {f"train/{name}": value for name, value in metrics.items()}
         self._remember(metrics, run.state.logged_step)
         samples, waits, memories = zip(*speeds, strict=True)
-        self._stragglers.compare(own_work, waits, run.state.seconds - self._logged[1])
         metrics |= self._performance(sum(samples), max(waits), max(memories))
         self._write(metrics, run.state.logged_step)
         if run.peers.is_main:
-            self._console.show_training(metrics)
+            is_loss_alone = len(terms) == 1 and all(self._weights.get(term, 1) == 1 for term in terms)
+            self._console.show_training(metrics, {} if is_loss_alone else terms)
 
     def _performance(self, samples: int, seconds_waiting: float, memory_gb: float) -> dict[str, float]:
         run, state = self._run, self._run.state
@@ -157,8 +165,6 @@ class Reporter:
         if numbers := self._add_own(metrics, None):
             log.info(f"step {self._run.state.logged_step}  {format_metrics(numbers)}")
 
-    log_evaluation = log  # the name that copies of the first loop know
-
     def log_gradients(self, metrics: Mapping[str, float]) -> None:
         """Log what `GradientAnalysis` has measured, under the step that is being taken."""
         if metrics:
@@ -173,8 +179,7 @@ class Reporter:
         if numbers:
             self._remember(numbers, step)
             self._write(numbers, step)
-        for tag, item in media.items() if self._run.peers.is_main else ():
-            self._write_media(tag, item, step)
+        self._add_media(media, step)
         return numbers
 
     def _remember(self, metrics: Mapping[str, Any], step: int) -> None:
@@ -182,13 +187,17 @@ class Reporter:
         self._run.state.metric_steps |= dict.fromkeys(metrics, step)
 
     def _write(self, metrics: Mapping[str, Any], step: int) -> None:
+        if self._run.peers.is_main:
+            self._run.writes.do(partial(self._write_record, dict(metrics), step))
+
+    def _write_record(self, metrics: Mapping[str, Any], step: int) -> None:
         run = self._run
-        if not run.peers.is_main or run.trace.failure:
+        if run.ending.failure:
             return
         try:
             self.history.add(step, ({"phase": run.phase} if run.phase else {}) | dict(metrics))
         except OSError as error:
-            run.trace.failure = UserError(
+            run.ending.failure = UserError(
                 f"Cannot write to {run.top / layout.HISTORY} or {layout.TENSORBOARD}/: {error.strerror}. "
                 "Free some space or mend the cause, then run the same command."
             )
@@ -198,13 +207,15 @@ class Reporter:
         """Log `{name: Image, Video, Figure, Mesh or Text}` as `prefix/name`. Only the main process's are written."""
         if not isinstance(media, Mapping):
             raise UserError(f"visualize must return {{name: accel_train.Image(...)}}, not {type(media).__name__}.")
-        for name, item in media.items() if self._run.peers.is_main else ():
-            self._write_media(f"{prefix}/{name}{suffix}", item, self._run.state.logged_step)
+        self._add_media({f"{prefix}/{name}{suffix}": item for name, item in media.items()}, self._run.state.logged_step)
+
+    def _add_media(self, media: Mapping[str, Any], step: int) -> None:
+        if self._run.peers.is_main:
+            for tag, item in media.items():
+                self._run.writes.do(partial(self._write_media, tag, item, step))
 
     def _write_media(self, tag: str, item: Any, step: int) -> None:
-        path, summary = write_media(
-            self._run.top / layout.MEDIA / self._media_folders.of(tag), tag, step, item, self._run.config.media
-        )
+        path, summary = write_media(self._run.top, self._media_folders, tag, step, item, self._run.config.media)
         if summary is not None:
             self.history.add_summary(step, summary)
         self.trackers.add_media(step, tag, item, path)

@@ -5,18 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from accel_train.base.atomic_files import replacing, strict_json, write_json
+from accel_train.base.files import strict_json
 from accel_train.reporting.console import format_metrics
-from accel_train.reporting.report import write_report
-from accel_train.storage import layout
+from accel_train.reporting.report import report_of
+from accel_train.storage import layout, own_files
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], folder: Path) -> None:
     def as_text(cell: Any) -> Any:
         is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
         return f"'{cell}" if is_formula else cell  # or a spreadsheet would run it
 
-    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+    with own_files.replacing(path, folder) as partial, partial.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(map(as_text, header))
         writer.writerows(map(as_text, row) for row in rows)
@@ -36,10 +36,10 @@ def write_results(folder: Path, results: dict[str, Any], sets: Iterable[str], wi
         [name, test_step if name.startswith("test") else results["step"], *map(row.get, metrics)]
         for name, row in table.items()
     ]
-    write_csv(folder / layout.RESULTS_TABLE, ["set", "step", *metrics], rows)
-    write_json(folder / layout.RESULTS, results)
+    write_csv(folder / layout.RESULTS_TABLE, ["set", "step", *metrics], rows, folder)
+    own_files.write_json(folder / layout.RESULTS, results)
     if with_report:
-        write_report([folder], folder / layout.REPORT)
+        own_files.write_text(folder / layout.REPORT, report_of([folder])[0])
 
 
 def closing_summary(folder: Path, results: Mapping[str, Any]) -> str:

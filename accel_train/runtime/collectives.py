@@ -4,7 +4,7 @@ import gc
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -12,7 +12,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
+from accelerate.state import AcceleratorState
 
+from accel_train.base.accelerate_private import shared_state
 from accel_train.base.errors import UserError
 from accel_train.base.torch_private import default_store
 from accel_train.config.schema import Config
@@ -34,7 +36,12 @@ def _host_group(timeout_minutes: float) -> Any:
 
 @cache
 def _group_of_one() -> Any:
-    return dist.new_subgroups(group_size=1)[0]
+    """It takes tensors of the host too, as `summarize` gets them, which NCCL alone would not."""
+    return dist.new_subgroups(group_size=1, backend="cpu:gloo,cuda:nccl" if uses_nccl() else None)[0]
+
+
+def uses_nccl() -> bool:
+    return PartialState().backend == "nccl"
 
 
 def is_lost_peer(error: BaseException) -> bool:
@@ -80,30 +87,34 @@ class Peers:
         self._everyone = dist.group.WORLD if self.count > 1 else None
         self._own_group = _group_of_one() if self.count > 1 else None
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
+    def alone(self) -> AbstractContextManager[None]:
         """Within it, torch.distributed's default group is this process alone.
 
         A task's losses and metric libraries call collectives of their own. Where processes do different work, as in
         evaluation, those would wait for ever or count samples twice; here they give what they give on one process.
         """
+        return self._default_group(self._own_group, 1)
+
+    def together(self) -> AbstractContextManager[None]:
+        """Within it, the default group is all processes again, also inside `alone`."""
+        return self._default_group(self._everyone, self.count)
+
+    @contextmanager
+    def _default_group(self, group: Any, size: int) -> Iterator[None]:
         if self.count == 1:
             yield
             return
-        everyone, dist.group.WORLD = dist.group.WORLD, self._own_group
-        try:
-            yield
-        finally:
-            dist.group.WORLD = everyone
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Within it, the default group is all processes again, also inside `alone`."""
-        standing, dist.group.WORLD = dist.group.WORLD, self._everyone
+        standing, dist.group.WORLD = dist.group.WORLD, group
+        states = [shared_state(PartialState), shared_state(AcceleratorState)]  # Accelerate's helpers divide by it
+        counts = [state["num_processes"] for state in states]
+        for state in states:
+            state["num_processes"] = size
         try:
             yield
         finally:
             dist.group.WORLD = standing
+            for state, count in zip(states, counts, strict=True):
+                state["num_processes"] = count
 
     def gather_number(self, number: int) -> list[int]:
         """As `gather`, in a fraction of its time, and without a time limit."""

@@ -14,8 +14,12 @@ from torch import Tensor, nn
 
 from accel_train.base.batches import leaves_of
 from accel_train.base.errors import UserError, no_match
+from accel_train.base.refused_pairs import refuse_pairs
+from accel_train.base.torch_private import has_gradient_hooks
 from accel_train.config.schema import Config
+from accel_train.runtime.held_arguments import hold_from_here, release_from_here
 from accel_train.runtime.memory import return_freed_memory
+from accel_train.runtime.root import Root
 from accel_train.runtime.shards import is_sharded
 
 log = logging.getLogger(__name__)
@@ -36,25 +40,29 @@ def wants_sharding(config: Config, accelerator: Accelerator) -> bool:
 
 def refuse_what_cannot_be_sharded(config: Config, accelerator: Accelerator, model: nn.Module) -> None:
     optimizers = [config.optim.name, *(group.get("optimizer", "") for group in config.optim.groups.values())]
-    refused = {
-        "--precision fp16 (use bf16)": accelerator.scaler is not None,
-        "--distributed.exact-sum": config.distributed.exact_sum,
-        "--log.gradients-every": config.log.gradients_every is not None,
-        "the optimizers Muon, Adafactor, SparseAdam and LBFGS": any(
+    refused: dict[str, object] = {
+        "sharded fp16": accelerator.scaler is not None,
+        "sharded exact sum": config.distributed.exact_sum,
+        "sharded analysis": config.log.gradients_every is not None,
+        "sharded optimizer": any(
             str(name).lower() in ("muon", "adafactor", "sparseadam", "lbfgs") for name in optimizers
         ),
-        "a parameter without dimensions (give it the shape (1,))": any(p.ndim == 0 for p in model.parameters()),
-        "parameters that are split other than along their first dimension, over all processes": any(
+        "sharded scalar": any(p.ndim == 0 for p in model.parameters()),
+        "sharded hook": any(map(has_gradient_hooks, model.parameters())),
+        "sharded max_norm": any(
+            getattr(module, "max_norm", None) is not None
+            for module in model.modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        ),
+        "sharded columns": any(
             is_sharded(p) and (len(p.placements) > 1 or not p.placements[0].is_shard(0))  # type: ignore[attr-defined]
             for p in model.parameters()
         ),
     }
-    for what, is_used in refused.items():
-        if is_used:
-            raise UserError(f"Sharding (FSDP2) does not work with {what}. Leave one of the two out.")
+    refuse_pairs(refused)
 
 
-def shard(root: nn.Module, config: Config, accelerator: Accelerator) -> None:
+def shard(root: Root, config: Config, accelerator: Accelerator) -> None:
     """Each block is gathered while it runs. What is in no block is gathered for the whole forward pass."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -70,7 +78,7 @@ def shard(root: nn.Module, config: Config, accelerator: Accelerator) -> None:
         for norm in norms:
             fully_shard(norm, mesh=mesh)
         if block not in norms:
-            fully_shard(block, mesh=mesh, mp_policy=in_bf16 if is_cast else MixedPrecisionPolicy())
+            _shard_with_own_arguments(block, mesh=mesh, mp_policy=in_bf16 if is_cast else MixedPrecisionPolicy())
         if accelerator.device.type == "cpu" and sum(p.nbytes for p in block.parameters()) >= LARGE_BYTES:
             block.register_forward_hook(_return_memory)
     at_once = sum(p.nbytes for p in root.parameters() if not is_sharded(p))
@@ -80,7 +88,19 @@ def shard(root: nn.Module, config: Config, accelerator: Accelerator) -> None:
             f"{at_once / total:.0%} of the parameters are in no block, so each device holds them whole while the "
             "model runs. Name the classes to gather one at a time with --distributed.shard-modules."
         )
-    fully_shard(root, mesh=mesh)
+    # The root's own parameter joins those of the model that are in no block, and FSDP wants one dtype there.
+    beside = [p for name, p in root.named_parameters() if "." in name and not is_sharded(p) and p.is_floating_point()]
+    if beside:
+        root.anchor.data = root.anchor.data.to(max(beside, key=lambda p: p.requires_grad).dtype)
+    _shard_with_own_arguments(root, mesh=mesh)
+
+
+def _shard_with_own_arguments(module: nn.Module, **options: Any) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    release_from_here(module)
+    fully_shard(module, **options)
+    hold_from_here(module)
 
 
 def _return_memory(block: nn.Module, inputs: Any, output: Any) -> None:

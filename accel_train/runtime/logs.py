@@ -9,7 +9,22 @@ from typing import Any
 
 from tqdm import tqdm
 
+from accel_train.base.errors import ONCE
+from accel_train.config.privacy import without_credentials
 from accel_train.config.schema import Config
+
+
+class _FirstTimeOnly(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if ONCE.keys().isdisjoint(vars(record)):
+            return True
+        is_new = record.getMessage() not in self._said
+        self._said.add(record.getMessage())
+        return is_new
 
 
 class _Terminal(logging.Handler):
@@ -23,6 +38,15 @@ class _Terminal(logging.Handler):
 
 
 class _File(logging.FileHandler):
+    def __init__(self, path: Path, credentials: list[str]) -> None:
+        super().__init__(path, encoding="utf-8", errors="backslashreplace")
+        self._credentials = credentials
+
+    def format(self, record: logging.LogRecord) -> str:
+        """An error may quote the URL or the header that it failed on."""
+        text = super().format(record)
+        return without_credentials(text, self._credentials) if record.levelno > logging.DEBUG else text
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported once, by whatever writes next."""
 
@@ -36,12 +60,13 @@ _callers_setup: list[Any] = []
 class Logs:
     """Takes what is logged under `accel_train`. Lines wait in memory until the run's folder is known to be ours."""
 
-    def __init__(self, config: Config, rank: int) -> None:
-        self._rank = rank
+    def __init__(self, config: Config, rank: int, credentials: list[str]) -> None:
+        self._rank, self.credentials = rank, credentials
         self._waiting = MemoryHandler(capacity=10_000, flushLevel=logging.CRITICAL + 1)
         self._handlers: list[logging.Handler] = [self._waiting]
         if rank == 0:
             self._handlers.append(_Terminal(config.log.level.upper()))
+            self._handlers[1].addFilter(_FirstTimeOnly())
 
     def __enter__(self) -> "Logs":
         if not _open:
@@ -54,7 +79,8 @@ class Logs:
 
     def take_lines(self) -> None:
         """After another run had its turn."""
-        _open.sort(key=lambda other: other is self)
+        if _open[-1] is not self:
+            _open.sort(key=lambda other: other is self)
         _LOGGER.handlers = self._handlers
 
     @property
@@ -64,8 +90,9 @@ class Logs:
 
     def write_to(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        file = _File(folder / f"process-{self._rank}.log", encoding="utf-8", errors="backslashreplace")
+        file = _File(folder / f"process-{self._rank}.log", self.credentials)
         file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        file.addFilter(_FirstTimeOnly())
         self._waiting.setTarget(file)
         self._waiting.flush()
         self._handlers[0] = file

@@ -1,6 +1,5 @@
 """What a copy of the loop has prepared or registered with the Accelerator, which checkpoints must carry."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +8,8 @@ from accelerate import Accelerator
 
 from accel_train.base.accelerate_private import Kind, given_to
 from accel_train.base.errors import UserError
-
-log = logging.getLogger(__name__)
+from accel_train.base.fingerprints import sum_of_bits
+from accel_train.base.hazards import Hazard, refuse
 
 KINDS: tuple[Kind, ...] = ("models", "optimizers", "schedulers", "custom_objects")
 
@@ -24,10 +23,11 @@ class Prepared:
 
     def __init__(self, accelerator: Accelerator) -> None:
         self._accelerator = accelerator
-        self._counts, self.by_kind = self._count(), self._find()
-
-    def _count(self) -> list[int]:
-        return [len(given_to(self._accelerator, kind)) for kind in KINDS]
+        self._lists = [given_to(accelerator, kind) for kind in KINDS]
+        self._counts, self.by_kind = list(map(len, self._lists)), self._find()
+        self._loaders = given_to(accelerator, "dataloaders")
+        self._constant: dict[Any, list[int]] = {}
+        """Frozen models that came late, with their fingerprints. A resume builds them again."""
 
     def _find(self) -> dict[Kind, list[Any]]:
         found = {kind: list(given_to(self._accelerator, kind)) for kind in KINDS}
@@ -40,19 +40,41 @@ class Prepared:
     def class_names(self) -> dict[str, list[str]]:
         return {kind: [class_name(kind, item) for item in items] for kind, items in self.by_kind.items() if items}
 
-    def refuse_latecomers(self) -> None:
-        if self._count() == self._counts:
+    def refuse_late_additions(self) -> None:
+        if (counts := list(map(len, self._lists))) == self._counts:
             return
-        self._counts = self._count()
+        self._counts = counts
         for kind, items in self._find().items():
             for item in (item for item in items if not any(item is known for known in self.by_kind[kind])):
-                text = (
-                    f"The loop gave a {class_name(kind, item)} to the Accelerator after checkpoints.restore(), so a "
-                    "resume would not bring its state back. Prepare or register it before that line."
-                )
                 if kind != "models" or any(parameter.requires_grad for parameter in item.parameters()):
-                    raise UserError(text)
-                log.warning(f"{text} That does no harm only if it never changes.")
+                    raise _too_late(kind, item)
+                self._constant.setdefault(item, _fingerprint(item))
+
+    def refuse_changed_constants(self) -> None:
+        for model, fingerprint in self._constant.items():
+            if _fingerprint(model) != fingerprint:
+                raise _too_late("models", model)
+
+    def refuse_unsaved_loader(self, rules: int, is_never_saved: bool) -> None:
+        """Between two steps. One that is read to its end each time has no place to lose."""
+        if self._loaders and not is_never_saved and self._accelerator.gradient_state.in_dataloader:
+            hazard = Hazard(
+                "loop",
+                "The loop is partway through a DataLoader that it has prepared, whose place no checkpoint holds.",
+                "Give that data to build_data as a second named training set, or choose its samples by progress.step.",
+            )
+            refuse(rules, hazard)
+
+
+def _too_late(kind: Kind, item: Any) -> UserError:
+    return UserError(
+        f"The loop gave a {class_name(kind, item)} to the Accelerator after checkpoints.restore(), so a resume would "
+        "not bring its state back. Prepare or register it before that line."
+    )
+
+
+def _fingerprint(model: Any) -> list[int]:
+    return [int(sum_of_bits(tensor)) for tensor in (*model.parameters(), *model.buffers())]
 
 
 def is_prepared(accelerator: Accelerator, optimizer: Any) -> bool:

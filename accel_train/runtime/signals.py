@@ -31,8 +31,9 @@ def _handle(number: int, frame: FrameType | None) -> None:
         signal.signal(number, _callers_handlers.pop(number) or signal.SIG_DFL)
         signal.raise_signal(number)
         return
-    for other in _listening[:-1] if number != signal.SIGINT else ():  # Ctrl-C is meant for the run that is watched
-        other.received = other.received or number
+    if number != signal.SIGINT:  # Ctrl-C is meant for the run that is watched
+        for other in _listening[:-1]:
+            other.received = other.received or number
     _listening[-1].receive(number)
 
 
@@ -94,7 +95,9 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = 0
         self.has_work_to_save = False
-        self._is_paused = self._had_ctrl_c = False
+        self.is_callers_turn = False
+        """Meanwhile, a Ctrl-C in a notebook is the caller's."""
+        self._had_ctrl_c = False
         self._terminals = [stream for stream in (1, 2) if os.isatty(stream)]
         self._modules, self._next_look = 0, 0.0
 
@@ -119,7 +122,9 @@ class StopSignals:
         if len(sys.modules) == self._modules and time.monotonic() < self._next_look:
             return
         self._modules, self._next_look = len(sys.modules), time.monotonic() + 1
-        for number in list(_callers_handlers) if threading.current_thread() is threading.main_thread() else ():
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in list(_callers_handlers):
             other = signal.getsignal(number)
             if other is not _handle:
                 _callers_handlers[number] = other
@@ -136,22 +141,17 @@ class StopSignals:
         """A stop signal that has come, even if its handler could not run yet. For another thread."""
         return self.received or _arrived()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """While the caller has the turn, a Ctrl-C in a notebook is its own."""
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
+    def end_callers_turn(self) -> None:
+        self.is_callers_turn = False
+        if _listening[-1] is not self:
             _listening.sort(key=lambda other: other is self)
 
     def receive(self, number: int) -> None:
-        for stream in self._terminals if number == signal.SIGHUP else ():
-            if not os.isatty(stream):  # the terminal is gone, and the next `print` would raise in mid-step
+        for stream in self._terminals:
+            if number == signal.SIGHUP and not os.isatty(stream):  # or the next `print` would raise in mid-step
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         is_interactive = "ipykernel" in sys.modules or hasattr(sys, "ps1")
-        if number == signal.SIGINT and is_interactive and (self._is_paused or self._had_ctrl_c):
+        if number == signal.SIGINT and is_interactive and (self.is_callers_turn or self._had_ctrl_c):
             raise KeyboardInterrupt  # meant for the user's own cell, and never worth their interpreter
         # One Ctrl-C can arrive as SIGINT and then, from `accelerate launch`, as SIGTERM. torchrun instead passes
         # on the first as SIGINT and the second as SIGTERM.

@@ -1,8 +1,6 @@
 """How many threads a process computes with."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import psutil
 import torch
@@ -30,14 +28,15 @@ def share_of_cores() -> int:
     return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
-@contextmanager
-def using_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    if count == before:
-        yield
-        return
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+class using_threads:
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __enter__(self) -> None:
+        self._before = torch.get_num_threads()
+        if self._count != self._before:
+            torch.set_num_threads(self._count)
+
+    def __exit__(self, *_: object) -> None:
+        if self._count != self._before:
+            torch.set_num_threads(self._before)

@@ -19,11 +19,22 @@ class Turns:
     logs: Logs
     watchdog: Watchdog
 
+    def hand_over(self) -> None:
+        """From here on other code has the process: the user's, or another run."""
+        self.watchdog.begin_callers_turn()
+        self.guest.step_aside()
+        self.signals.is_callers_turn = True
+
+    def take_over(self) -> None:
+        self.signals.end_callers_turn()
+        self.guest.step_in()
+        self.watchdog.end_callers_turn()
+        self.logs.take_lines()
+
     @contextmanager
     def callers(self) -> Iterator[None]:
-        """Within it, other code has the process: the user's, or another run."""
+        self.hand_over()
         try:
-            with self.signals.paused(), self.guest.stepped_aside(), self.watchdog.outside_steps(is_callers_turn=True):
-                yield
+            yield
         finally:
-            self.logs.take_lines()
+            self.take_over()

@@ -3,20 +3,19 @@
 import json
 import logging
 import re
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from accel_train.base.atomic_files import check_format, partial_path, sha256, sync, unused_path
 from accel_train.base.errors import UserError
-from accel_train.config.schema import CheckpointConfig
+from accel_train.base.files import check_format, partial_path, sha256, sync
 from accel_train.runtime.shards import Shards
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files
+from accel_train.storage.notes import NOTE_NAME
 from accel_train.storage.plain_pickles import load_pickle
 from accel_train.storage.records import Manifest, manifest_from_format_1
-from accel_train.storage.weights import WeightsInfo, read_weights
+from accel_train.storage.weights import FROM_IDENTITY, WeightsInfo, read_weights
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +50,10 @@ class Checkpoint:
 
     @property
     def info(self) -> WeightsInfo:
-        return WeightsInfo(**self.manifest["weights"])
+        identity: Any = self.manifest["identity"]
+        return WeightsInfo(
+            **self.manifest["weights"], **{key: identity[key] for key in FROM_IDENTITY if key in identity}
+        )
 
     def sharded(self, part: str) -> Any:
         """`model`, `ema`, `evaluated` or `optimizer` of a sharded checkpoint; None for a whole one."""
@@ -90,7 +92,7 @@ def commit(path: Path, manifest: Manifest, checksums: Mapping[str, str]) -> None
     partial, known = partial_path(path), dict(checksums)
     for name in (shard_name(rank, manifest["shards"]) for rank in range(manifest["shards"])):
         known[name] = receipt_of(partial / name).read_text()
-        receipt_of(partial / name).unlink()
+        own_files.discard_scratch(path, receipt_of(partial / name).name)
     files = sorted([*(file.relative_to(partial).as_posix() for file in partial.rglob("*") if file.is_file()), MANIFEST])
     if odd := [name for name in files if not re.fullmatch(FILE_NAME, name, re.ASCII)]:
         raise ValueError(f"a hook of save_state wrote {odd[0]!r}; name files with letters, digits, . - and _ only")
@@ -101,7 +103,7 @@ def commit(path: Path, manifest: Manifest, checksums: Mapping[str, str]) -> None
     )
     for file in (*partial.rglob("*"), partial):
         sync(file)
-    partial.rename(path)
+    own_files.put_in_place(partial, path)
     sync(path.parent)
 
 
@@ -157,7 +159,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 def set_damaged_aside(path: Path, damage: str) -> None:
-    kept = path.rename(unused_path(path.with_name(f"damaged-{path.name}")))
+    kept = own_files.mark_as_damaged(path)
     log.warning(f"The checkpoint {path} is damaged: {damage}. It is set aside as {kept.name}.")
 
 
@@ -180,33 +182,11 @@ def newest_whole(folder: Path, known: Mapping[Path, str] | None = None) -> Check
     return None
 
 
-def steps_to_keep(
-    steps: list[int], best_of: Mapping[int, int | None], config: CheckpointConfig, first_step: int
-) -> set[int]:
-    """The newest, the lasting, and the best as each of the newest saw it, since a resume may fall back on any."""
-    newest = sorted(steps)[-config.keep :]
-    lasting = [step for step in steps if config.keep_every and (step - first_step) % config.keep_every == 0]
-    return {*newest, *lasting, *(best for step in newest if (best := best_of.get(step)) is not None)}
-
-
-def thin_out(folder: Path, config: CheckpointConfig, first_step: int) -> None:
-    paths = {step_of(path.name): path for path in list_checkpoints(folder)}
-    try:
-        best_of = {step: _best_step(paths[step]) for step in list(paths)[-config.keep :]}
-    except OSError:  # the best one is not known now, so all stay until the next time
-        return
-    for step in paths.keys() - steps_to_keep(list(paths), best_of, config, first_step):
-        # Renamed first: a kill in mid-deletion must not leave what looks like a damaged checkpoint.
-        shutil.rmtree(paths[step].rename(partial_path(paths[step])), ignore_errors=True)
-
-
-def _best_step(path: Path) -> int | None:
-    try:
-        return read_manifest(path)["state"]["best_step"]
-    except (FileNotFoundError, ValueError, KeyError, UserError):
-        return None  # damaged: it has no say, and a resume will name it
-
-
-def remove_partials(folder: Path) -> None:
-    for path in folder.glob(".*.partial"):
-        shutil.rmtree(path, ignore_errors=True)
+def remove_partials(run_folder: Path) -> None:
+    """What a killed launch was writing."""
+    for name in (*layout.OWN_NAMES, "exports"):
+        own_files.discard_scratch(run_folder / name)
+    for path in (run_folder / layout.CHECKPOINTS).glob(".*.partial"):
+        name = path.name.removeprefix(".").removesuffix(".partial")
+        if NAME.fullmatch(name) or NOTE_NAME.fullmatch(name):
+            own_files.discard_scratch(path.with_name(name))

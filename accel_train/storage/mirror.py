@@ -1,145 +1,78 @@
-"""A mirror of the checkpoints on any fsspec file system. There a checkpoint counts once its checksums are there."""
+"""A mirror of the checkpoints and results on any fsspec file system, under the same rules as the run folder."""
 
 import json
 import logging
-import shutil
 import threading
-import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
-from accel_train.base.atomic_files import scratch_folder
-from accel_train.base.errors import UserError, import_extra
+from accel_train.base.errors import UserError, shortlist
 from accel_train.config.schema import Config
 from accel_train.storage import checkpoints as store
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files
+from accel_train.storage.folder_lock import require_not_taken
+from accel_train.storage.notes import notes_in
+from accel_train.storage.remote import FINAL_FILES, Remote, is_denial
 from accel_train.storage.run_folder import read_record, update_record
+from accel_train.storage.thinning import Thinning
 
 log = logging.getLogger(__name__)
 
-FINAL_FILES = (layout.CONFIG, layout.BEST_MODEL, layout.MODEL, layout.RESULTS)
-OWNER = "run-id"
 HURRIED_WAIT_SECONDS = 20.0
 
 
-class Remote:
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/")
-        fsspec = import_extra("fsspec", "remote", "--checkpoint.remote")
-        try:
-            self.fs, self.root = fsspec.core.url_to_fs(self.url, use_listings_cache=False, skip_instance_cache=True)
-        except ImportError as error:
-            raise UserError(f'--checkpoint.remote {url}: {error}. For S3: pip install "accel-train[remote]"') from None
-        except ValueError as error:
-            raise UserError(f"--checkpoint.remote {url}: {error}. Give a URL like s3://bucket/run.") from None
-
-    def path(self, step: int, file: str = "") -> str:
-        return f"{self.root}/{layout.CHECKPOINTS}/{store.checkpoint_name(step)}/{file}".rstrip("/")
-
-    def make_folder(self, path: str) -> None:
-        if not self._is_s3:  # which has no folders, and would create a bucket
-            with suppress(PermissionError):  # a key may write files and not folders; if neither, the write says so
-                self.fs.makedirs(path, exist_ok=True)
-
-    @property
-    def _is_s3(self) -> bool:
-        return hasattr(self.fs, "call_s3")
-
-    def require_bucket(self) -> None:
-        bucket = self.root.partition("/")[0]
-        try:
-            with suppress(PermissionError):  # a key for one prefix may not ask
-                if self._is_s3:
-                    self.fs.call_s3("head_bucket", Bucket=bucket)
-        except FileNotFoundError:
-            raise UserError(
-                f"--checkpoint.remote {self.url}: there is no bucket {bucket!r}. Check its name, or create it first."
-            ) from None
-
-    def is_anothers(self, run_id: str | None) -> bool:
-        return self.owner() not in (None, run_id)
-
-    def owner(self) -> str | None:
-        """The id of the run that mirrors here."""
-        return self.fs.cat_file(f"{self.root}/{OWNER}").decode() if self.fs.exists(f"{self.root}/{OWNER}") else None
-
-    def listing(self) -> dict[int, bool]:
-        """Each step that has files here, and whether its upload was completed."""
-        steps: dict[int, bool] = {}
-        for path in self.fs.find(f"{self.root}/{layout.CHECKPOINTS}"):
-            folder, _, file = path.rpartition(f"/{layout.CHECKPOINTS}/")[2].partition("/")
-            if store.NAME.fullmatch(folder):
-                step = store.step_of(folder)
-                steps[step] = steps.get(step, False) or file == store.CHECKSUMS
-        return steps
-
-    def whole_steps(self) -> list[int]:
-        return sorted(step for step, is_whole in self.listing().items() if is_whole)
-
-    def manifest(self, step: int) -> dict[str, Any]:
-        try:
-            return json.loads(self.fs.cat_file(self.path(step, store.MANIFEST)))
-        except (ValueError, FileNotFoundError):
-            return {}
-
-    def download(self, step: int, folder: Path) -> bool:
-        target = folder / store.checkpoint_name(step)
-        with scratch_folder(target) as partial:
-            names = store.parse_checksums(self.fs.cat_file(self.path(step, store.CHECKSUMS)))
-            for name in (*names, store.CHECKSUMS):
-                if self.fs.exists(self.path(step, name)):
-                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                    self.fs.get_file(self.path(step, name), str(partial / name))
-            if damage := store.find_damage(partial):
-                log.warning(f"The checkpoint {target.name} at {self.url} is damaged: {damage}. It is set aside.")
-                self.set_aside([step])
-                return False
-            partial.rename(target)
-        return True
-
-    def set_aside(self, steps: list[int]) -> None:
-        stamp = time.strftime("%Y%m%d-%H%M%S")
-        for step in steps:
-            for path in sorted(self.fs.find(self.path(step)), key=lambda path: not path.endswith(store.CHECKSUMS)):
-                inside = path.rpartition(f"/{layout.CHECKPOINTS}/")[2]
-                target = f"{self.root}/{layout.SET_ASIDE}/{stamp}/{inside}"
-                self.make_folder(target.rpartition("/")[0])
-                self.fs.mv(path, target)
-            if self.fs.exists(self.path(step)):  # where folders are real
-                self.fs.rm(self.path(step), recursive=True)
-
-
 def prepare_remote(config: Config, folder: Path, set_aside_after: int | None = None) -> None:
-    """Before a launch: bring in a checkpoint that is newer than this disk's, or set the later ones aside."""
+    """Before a launch: bring in a checkpoint that is newer than this disk's, or set the later ones aside.
+
+    `folder` holds the checkpoints.
+    """
     if not config.checkpoint.remote:
         return
-    remote = Remote(config.checkpoint.remote)
-    local = store.list_checkpoints(folder)
+    remote, local = Remote(config.checkpoint.remote), store.list_checkpoints(folder)
     try:
         remote.require_bucket()
-        is_new = not local and set_aside_after is None
-        if not (is_new or set_aside_after == 0) and remote.is_anothers(read_record(folder.parent).get("run_id")):
+        owner = remote.owner()
+        if owner is None and (taken := remote.names_in_use()):
+            raise UserError(
+                f"--checkpoint.remote {remote.url} is no run's mirror, and a run would overwrite its "
+                f"{shortlist(taken)}. Choose a new or empty place."
+            )
+        # An empty disk takes up whichever run is mirrored there.
+        is_empty_disk = not local and set_aside_after in (None, 0)
+        if owner not in (None, read_record(folder.parent).get("run_id")) and not is_empty_disk:
             raise UserError(
                 f"--checkpoint.remote {remote.url} holds another run than {folder.parent}. Give each its own."
             )
+        _require_write_access(remote, owner)
         if set_aside_after is None:
             _fetch_newest(remote, folder, local[::-1])
         else:
-            remote.set_aside([step for step in remote.listing() if step > set_aside_after])
-        if (owner := remote.owner()) and is_new:
+            remote.set_aside([step for step in remote.listing() if step > set_aside_after], FINAL_FILES)
+        if set_aside_after == 0:  # starting over
+            remote.set_owner("")
+        elif owner and is_empty_disk:
             update_record(folder.parent, run_id=owner)
-        elif owner and set_aside_after == 0:  # starting over
-            remote.fs.rm_file(f"{remote.root}/{OWNER}")
     except UserError:
         raise
     except Exception as error:  # each file system has errors of its own
         problem = f"Cannot reach --checkpoint.remote {remote.url} ({type(error).__name__}: {error})."
-        if not local or set_aside_after is not None:
+        if is_denial(error) or not local or set_aside_after is not None:
             raise UserError(
                 f"{problem} It may hold this run, so nothing was started. Check the URL and access."
             ) from None
         log.warning(f"{problem} Going on from the checkpoints on this disk.")
+
+
+def _require_write_access(remote: Remote, owner: str | None) -> None:
+    try:
+        remote.set_owner(owner or "")
+    except OSError as error:
+        if not is_denial(error):
+            raise
+        raise UserError(
+            f"--checkpoint.remote {remote.url} cannot be written to ({error}), so nothing was started. "
+            "Give credentials that may write there, or another URL."
+        ) from None
 
 
 def _fetch_newest(remote: Remote, folder: Path, newest_first: list[Path]) -> None:
@@ -163,14 +96,24 @@ def _fetch_newest(remote: Remote, folder: Path, newest_first: list[Path]) -> Non
         raise UserError(f"Every checkpoint at {remote.url} is damaged. Add --fresh to start over.")
 
 
+def complete_mirror(config: Config, run_folder: Path) -> None:
+    """Upload whatever the mirror lacks of a finished run, or raise."""
+    mirror = Mirror(config, run_folder / layout.CHECKPOINTS)
+    mirror.close(has_results=True)
+    mirror.require_results()
+
+
 class Mirror:
     """Uploads in a thread of its own, so that a slow or absent server never holds up training."""
 
-    def __init__(self, config: Config, folder: Path, first_step: int) -> None:
-        self._config, self._folder, self._first_step = config.checkpoint, folder, first_step
+    def __init__(self, config: Config, folder: Path) -> None:
+        self._folder, self._thinning = folder, Thinning(config.checkpoint)
         self._remote = Remote(config.checkpoint.remote) if config.checkpoint.remote else None
         self._wake = threading.Event()
         self._is_closing = self._has_results = False
+        self._failure: str | None = None
+        self._notes: dict[int, bytes] = {}
+        """As they were uploaded."""
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
 
     def catch_up(self) -> None:
@@ -178,11 +121,20 @@ class Mirror:
             self._thread.start()
         self._wake.set()
 
-    def close(self, is_in_a_hurry: bool) -> None:
+    def close(self, has_results: bool) -> None:
+        """Without results the launch is stopping, and waits a short while only."""
         if self._remote:
-            self._has_results, self._is_closing = not is_in_a_hurry, True
+            self._has_results, self._is_closing = has_results, True
             self.catch_up()
-            self._thread.join(HURRIED_WAIT_SECONDS if is_in_a_hurry else None)
+            self._thread.join(None if has_results else HURRIED_WAIT_SECONDS)
+
+    def require_results(self) -> None:
+        """After `close`. The disk may be thrown away once the job has ended in success."""
+        if self._failure:
+            raise UserError(
+                f"{self._failure} The run is finished, and its results are in {self._folder.parent} only. "
+                "Run the same command to upload them."
+            )
 
     def _work(self) -> None:
         assert self._remote
@@ -192,48 +144,85 @@ class Mirror:
             self._wake.clear()
             is_last = self._is_closing
             try:
-                self._mirror(self._remote)
+                self._mirror(self._remote, with_results=is_last and self._has_results)
             except Exception as error:  # each file system has errors of its own
-                again = "The same command tries again." if is_last else "The next checkpoint tries again."
-                log.warning(f"Could not mirror to {self._remote.url} ({type(error).__name__}: {error}). {again}")
+                problem = f"Could not mirror to {self._remote.url} ({type(error).__name__}: {error})."
+                if is_last and self._has_results:
+                    self._failure = problem
+                else:
+                    log.warning(f"{problem} The {'same command' if is_last else 'next checkpoint'} tries again.")
 
-    def _mirror(self, remote: Remote) -> None:
-        run_id = read_record(self._folder.parent)["run_id"]
+    def _mirror(self, remote: Remote, with_results: bool) -> None:
+        require_not_taken(self._folder)
+        record = read_record(self._folder.parent)
         remote.require_bucket()
-        if remote.is_anothers(run_id):  # the launch may have been unable to ask
-            raise FileExistsError("it holds another run; give each its own")
-        remote.make_folder(remote.root)
-        remote.fs.pipe_file(f"{remote.root}/{OWNER}", run_id.encode())
-        whole = remote.whole_steps()
+        if (owner := remote.owner()) != record["run_id"]:
+            if owner or remote.names_in_use():  # the launch may have been unable to ask
+                raise FileExistsError("it holds another run; give each its own")
+            remote.set_owner(record["run_id"])
+        run_ids, listing = (record["run_id"], record.get("parent_id")), remote.listing()
+        whole = [step for step, is_whole in listing.items() if is_whole]
         for path in reversed(store.list_checkpoints(self._folder)):
             if store.step_of(path.name) not in whole:
-                self._upload(remote, path, max(whole, default=None))
-        listing = remote.listing()
-        whole = sorted(step for step, is_whole in listing.items() if is_whole)
-        best_of = {s: remote.manifest(s).get("state", {}).get("best_step") for s in whole[-self._config.keep :]}
-        for step in listing.keys() - store.steps_to_keep(whole, best_of, self._config, self._first_step):
-            if listing[step]:
-                remote.fs.rm_file(remote.path(step, store.CHECKSUMS))
-            remote.fs.rm(remote.path(step), recursive=True)
-        for name in FINAL_FILES if self._has_results else ():
-            if (self._folder.parent / name).exists():
-                remote.fs.put_file(str(self._folder.parent / name), f"{remote.root}/{name}")
+                self._upload(remote, path, max(whole, default=None), run_ids)
+        self._upload_notes(remote)
+        if with_results:
+            self._upload_results(remote)
+        with suppress(PermissionError):  # a key that may not delete leaves more there, and loses nothing
+            self._thin_out(remote, run_ids)
 
-    def _upload(self, remote: Remote, path: Path, earlier: int | None) -> None:
+    def _thin_out(self, remote: Remote, run_ids: tuple[str | None, ...]) -> None:
+        listing = remote.listing()
+        whole = [step for step, is_whole in listing.items() if is_whole]
+        unneeded = self._thinning.unneeded(whole, remote.read_manifest, lambda _, found: found["run_id"] in run_ids)
+        cut_short = {step: remote.manifest(step) for step, is_whole in listing.items() if not is_whole}
+        for step, manifest in (unneeded | cut_short).items():
+            if "run_id" in manifest and manifest["run_id"] in run_ids:
+                remote.remove(step, manifest["files"])
+
+    def _upload(self, remote: Remote, path: Path, earlier: int | None, run_ids: tuple[str | None, ...]) -> None:
+        """The manifest goes first, as the record of what follows. It counts once its checksums are there."""
         step = store.step_of(path.name)
         with ExitStack() as stack:
             try:  # all opened first, so that thinning out cannot take a file away in mid-upload
-                checksums = store.read_checksums(path)
-                names = [*checksums, store.CHECKSUMS]
+                checksums, manifest = store.read_checksums(path), json.loads((path / store.MANIFEST).read_bytes())
+                names = dict.fromkeys([store.MANIFEST, *checksums, store.CHECKSUMS])
                 files = {name: stack.enter_context((path / name).open("rb")) for name in names}
-            except FileNotFoundError:
+            except (FileNotFoundError, ValueError):
                 return
+            if manifest.get("run_id") not in run_ids:
+                return
+            if remote.manifest(step).get("run_id", "") not in run_ids:
+                remote.set_aside([step])
             for folder in {remote.path(step, name).rpartition("/")[0] for name in files}:
                 remote.make_folder(folder)
             there = store.parse_checksums(remote.fs.cat_file(remote.path(earlier, store.CHECKSUMS))) if earlier else {}
             for name, file in files.items():
                 if earlier and store.HISTORY_PART.fullmatch(name) and there.get(name) == checksums[name]:
-                    remote.fs.cp_file(remote.path(earlier, name), remote.path(step, name))  # within the server
+                    own_files.copy_mirrored(remote.fs, remote.path(earlier, name), remote.path(step, name))
                     continue
-                with remote.fs.open(remote.path(step, name), "wb") as target:
-                    shutil.copyfileobj(file, target, 2**22)
+                remote.upload(file, remote.path(step, name))
+
+    def _upload_notes(self, remote: Remote) -> None:
+        whole, earlier, self._notes = remote.whole_steps(), self._notes, {}
+        for step, path in notes_in(self._folder).items():
+            with suppress(FileNotFoundError):  # thinned out meanwhile
+                content = path.read_bytes()
+                if step in whole:
+                    if content != earlier.get(step):
+                        remote.fs.pipe_file(remote.note_path(step), content)
+                    self._notes[step] = content
+
+    def _upload_results(self, remote: Remote) -> None:
+        """Nothing is overwritten: the mirror may have the only copy of an earlier end of this run."""
+        folder = self._folder.parent
+        names = [name for name in FINAL_FILES if (folder / name).exists()]
+        if (
+            set(names) <= set(remote.names_in_use())
+            and remote.read(layout.RESULTS) == (folder / layout.RESULTS).read_bytes()
+        ):
+            return
+        remote.set_aside([], FINAL_FILES)
+        for name in names:
+            with (folder / name).open("rb") as file:
+                remote.upload(file, f"{remote.root}/{name}")

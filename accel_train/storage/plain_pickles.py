@@ -34,7 +34,10 @@ def harmless_allowed() -> Iterator[None]:
 def refusing_code(path: Path) -> Iterator[None]:
     """Within it, every `torch.load` takes plain data only, also one that asks for more, as Accelerate's does."""
     try:
-        with harmless_allowed(), patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"):
+        with (
+            harmless_allowed(),
+            patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1", TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="0"),
+        ):
             yield
     except pickle.UnpicklingError:
         raise UserError(f"{path} holds pickled objects, and loading them could run code. No run writes such.") from None

@@ -2,6 +2,8 @@
 
 from typing import Any, NotRequired, TypedDict
 
+from accel_train.config.privacy import HiddenFields
+
 
 class Print(TypedDict):
     """A fingerprint of some data: a checksum of what is exact in it, and sums of what may round."""
@@ -27,6 +29,33 @@ class Identity(TypedDict):
     threads: NotRequired[int]
     """Per process, under --distributed.exact-sum."""
     loop: NotRequired["LoopIdentity"]
+    # Runs that began under the first rules lack the rest.
+    rules: NotRequired[int]
+    code: NotRequired["Code"]
+    hidden: NotRequired[HiddenFields]
+    """Kept out of `run.json`."""
+    start: NotRequired["Start | None"]
+    inherited_seed: NotRequired[int]
+    """The data seed of --init-from, where it takes the place of --seed."""
+    contents: NotRequired[dict[str, Print]]
+    """Of the sets that lie in memory, whole."""
+    platform: NotRequired[str]
+    """The hardware and libraries that rounding depends on."""
+
+
+class Code(TypedDict):
+    """The task's code."""
+
+    python: str
+    """Checksums of two versions cannot be compared."""
+    checksums: dict[str, str]
+
+
+class Start(TypedDict):
+    """The weights of --init-from."""
+
+    path: str
+    fingerprint: str
 
 
 class LoopIdentity(TypedDict):
@@ -65,8 +94,16 @@ class RunRecord(TypedDict, total=False):
     exports: list[str]
     """The names that the task's `export_files` has written."""
     is_evaluation: bool
+    evaluated: str
+    """A checksum of the weights, settings, data and code of the evaluation."""
+    rules: int
+    """Of a phase or a replay that has no checkpoint yet, and belongs to an older run."""
+    started_from: str | None
+    """As in `WeightsInfo`, whose files hold its last part only."""
     phases: list[str]
     first_phase: str
+    forked_from: str
+    """The run folder that holds the phases before the first one here."""
     finished: bool
     # The rest is written at the end, for a later launch or phase.
     identity: Identity
@@ -83,6 +120,8 @@ class Manifest(TypedDict):
     format_version: NotRequired[int]
     files: NotRequired[list[str]]
     """Those two are added as it is written."""
+    id: NotRequired[str]
+    """Ties its note to it."""
     run_id: str
     phase: str | None
     state: dict[str, Any]

@@ -1,71 +1,59 @@
 """The run folder: its lock, its record (`run.json`), and the care for whatever else lies in it."""
 
 import errno
-import fcntl
 import json
 import logging
 import os
-import socket
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Unpack, cast
+from typing import Any, Unpack, cast
 
-from accel_train.base.atomic_files import check_format, unused_path, write_json
 from accel_train.base.errors import UserError, shortlist
-from accel_train.storage import layout
-from accel_train.storage.records import RunRecord
+from accel_train.base.files import check_format
+from accel_train.config.layers import to_yaml
+from accel_train.config.privacy import HiddenFields, without_credentials
+from accel_train.storage import layout, own_files
+from accel_train.storage.folder_lock import FolderLock
+from accel_train.storage.records import Identity, RunRecord
 
 log = logging.getLogger(__name__)
 
 RUN_FORMAT = 1
 
-_locked_here: set[Path] = set()
 _record_lock = threading.Lock()
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """A POSIX lock: the kernel frees it when its owner dies, and loader workers do not inherit it."""
-    in_use = f"{folder} is in use by another launch"
-    if folder.resolve() in _locked_here:
-        raise UserError(f"{in_use} in this process. Close that generator first, or choose another --out.")
-    is_new = not folder.exists()
+    is_new, lock = not folder.exists(), FolderLock(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         _refuse_to_overwrite(folder)
-        descriptor = os.open(folder / layout.LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        lock.acquire()
     except OSError as error:
         raise UserError(f"--out {folder} cannot be used as a folder: {error.strerror}. Choose another.") from None
     try:
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                owner = os.read(descriptor, 200).decode(errors="replace").strip()
-                raise UserError(f"{in_use} ({owner}). Stop that one, or choose another --out.") from None
-            log.warning(f"The file system of {folder} has no locks, so a second launch on it would go unnoticed.")
-        _locked_here.add(folder := folder.resolve())
-        try:
-            with suppress(OSError):  # a full disk must not keep a run from saying that it is finished
-                os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(199).encode(), 0)
-            yield
-        finally:
-            _locked_here.discard(folder)
-            if is_new and folder.is_dir() and os.listdir(folder) == [layout.LOCK]:  # refused before it began
-                (folder / layout.LOCK).unlink()
-                folder.rmdir()
+        yield
     finally:
-        os.close(descriptor)
+        if is_new and not lock.is_taken():
+            own_files.remove_unused_folder(folder)
+        lock.release()
 
 
 def _refuse_to_overwrite(folder: Path) -> None:
-    if read_record(folder) or any(folder.glob(f"{layout.CHECKPOINTS}/step-*/state.json")):
+    if read_record(folder) or (folder / layout.WRITTEN).is_file():
         return
-    if taken := [name for name in layout.OWN_NAMES if os.path.lexists(folder / name)]:
+    taken = [name for name in layout.OWN_NAMES if os.path.lexists(folder / name)]
+    if any(folder.glob(f"{layout.CHECKPOINTS}/step-*/state.json")):  # copied here, or run.json was lost
+        config = folder / layout.CONFIG
+        if config.is_file() and config.read_bytes().startswith(b"format_version: 1\nrecipe: "):
+            return
+        taken.remove(layout.CHECKPOINTS)
+    if taken:
         raise UserError(
             f"--out {folder} is not a run folder, and a run would overwrite its {shortlist(taken)}. "
             "Choose a new or empty folder."
@@ -102,16 +90,21 @@ def update_record(folder: Path, **changes: Unpack[RunRecord]) -> RunRecord:
     with _record_lock:
         record = read_record(folder)
         if not record and (folder / layout.RECORD).is_file():
-            kept = (folder / layout.RECORD).rename(unused_path(folder / f"damaged-{layout.RECORD}"))
+            kept = own_files.mark_as_damaged(folder / layout.RECORD)
             log.warning(f"{folder / layout.RECORD} is damaged. It is set aside as {kept.name}.")
         updated = (record or RunRecord(format_version=RUN_FORMAT, run_id=uuid.uuid4().hex[:12])) | changes
         if updated != record:
-            write_json(folder / layout.RECORD, updated)
+            own_files.write_json(folder / layout.RECORD, updated)
         return updated
 
 
 def add_notice(folder: Path, step: int, text: str) -> None:
     log.warning(f"Notice: {text}")
+    keep_notice(folder, step, text)
+
+
+def keep_notice(folder: Path, step: int, text: str) -> None:
+    text = without_credentials(text)
     notices = read_record(folder).get("notices", [])
     if not any((notice["step"], notice["text"]) == (step, text) for notice in notices):
         update_record(folder, notices=[*notices, {"time": time.strftime("%F %T"), "step": step, "text": text}])
@@ -122,20 +115,51 @@ def is_finished(folder: Path) -> bool:
     return has_results and bool(read_record(folder).get("finished"))
 
 
-def set_aside(folder: Path, names: Iterable[str], label: str) -> Path | None:
-    """Move what exists of `names` into `set-aside/`."""
-    present = [name for name in names if os.path.lexists(folder / name)]
-    if not present:
-        return None
-    target = unused_path(folder / layout.SET_ASIDE / label)
-    for name in present:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).rename(target / name)
-    return target
+def write_settings(folder: Path, settings: Mapping[str, Any], hidden: HiddenFields | None) -> None:
+    """`config.yaml`, and apart from it what tells whether a hidden field is the same."""
+    own_files.write_text(folder / layout.CONFIG, to_yaml(settings))
+    if hidden and hidden["hashes"]:
+        with own_files.replacing(folder / layout.HASHES) as partial:
+            partial.write_text(json.dumps(hidden))
+    else:
+        own_files.remove(folder, [layout.HASHES])
+
+
+def read_hidden_fields(folder: Path) -> HiddenFields | None:
+    with suppress(OSError, ValueError):
+        return json.loads((folder / layout.HASHES).read_bytes())
+    return None
+
+
+def finished_identity(folder: Path) -> Identity:
+    identity, hidden = read_record(folder)["identity"], read_hidden_fields(folder)
+    return identity | {"hidden": hidden} if hidden else identity
+
+
+def exported_files(folder: Path) -> list[str]:
+    """Without any that the user has put beside them. An older run has no such list, and gives its exports whole."""
+    exports = read_record(folder).get("exports", [])
+    own = own_files.recorded_in(folder, exports)
+    return own + sorted(set(exports).difference(name.partition("/")[0] for name in own))
+
+
+def reopen(folder: Path) -> None:
+    """Before a launch trains. A finished run's model and results are set aside, since new ones will follow."""
+    record = read_record(folder)
+    if record.get("finished"):
+        names, copies = [*exported_files(folder), layout.MODEL, *layout.SUMMARIES], [layout.CONFIG, layout.BEST_MODEL]
+        if kept := own_files.set_aside(folder, names, f"finished-at-{record.get('last_step', 'the-end')}", copies):
+            log.info(f"The finished run's model and results are set aside in {kept}")
+    own_files.remove(folder, layout.SUMMARIES)
+    update_record(folder, finished=False)
 
 
 def start_over(folder: Path) -> None:
     """The record moves last: until then, what is left still counts as a run's."""
-    evaluation = [layout.EVALUATION] if read_record(folder / layout.EVALUATION) else []
-    if target := set_aside(folder, [*read_record(folder).get("exports", []), *evaluation, *layout.OWN_NAMES], "run"):
+    names = [*read_record(folder).get("exports", []), *layout.OWN_NAMES]
+    if read_record(folder / layout.EVALUATION):
+        names.insert(0, layout.EVALUATION)
+    if read_record(folder).get("is_evaluation"):  # which may lie in a project that has a media/ or logs/ of its own
+        names = [*sorted(own_files.recorded(folder) - {layout.RECORD}), layout.WRITTEN, layout.RECORD]
+    if target := own_files.set_aside(folder, names, "run"):
         log.info(f"The old run is set aside in {target}")

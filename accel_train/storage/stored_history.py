@@ -4,13 +4,13 @@ All but the end of it lies in parts of a fixed size. A part never changes, so th
 """
 
 import hashlib
+import itertools
 import logging
 import os
 from contextlib import suppress
 from pathlib import Path
 
-from accel_train.base.atomic_files import replacing
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files
 from accel_train.storage.checkpoints import HISTORY_PART, read_checksums
 
 log = logging.getLogger(__name__)
@@ -38,22 +38,21 @@ def store_history(records: int, length: int, folder: Path, previous: Path | None
 def restore_history(checkpoint: Path, target: Path) -> bool:
     """Write the checkpoint's history to `target`, and return whether all its parts are whole."""
     parts = {name: checksum for name, checksum in read_checksums(checkpoint).items() if HISTORY_PART.fullmatch(name)}
+    sources: list[tuple[Path, int]] = []
     is_whole, is_cut = True, False
-    with replacing(target) as partial, partial.open("wb") as file:
-        for number, (name, checksum) in enumerate(parts.items()):
-            data = _read(checkpoint / name, 0)
-            if hashlib.sha256(data).hexdigest() != checksum:
-                is_whole, data = False, _read(target, number * PART_BYTES)  # the run's own file may still have it
-            if not is_whole and hashlib.sha256(data).hexdigest() != checksum:
-                log.warning(f"{checkpoint / name} is damaged, so the curves up to its end are lost.")
-                file.seek(0)
-                is_cut = True
-                continue
+    for number, (name, checksum) in enumerate(parts.items()):
+        places = [(checkpoint / name, 0), (target, number * PART_BYTES)]  # the run's own file may still have it
+        source = next((place for place in places if hashlib.sha256(_read(*place)).hexdigest() == checksum), None)
+        is_whole &= source == places[0]
+        if source:
+            sources.append(source)
+        else:
+            log.warning(f"{checkpoint / name} is damaged, so the curves up to its end are lost.")
+            sources, is_cut = [], True
+    with own_files.replacing(target) as partial, partial.open("wb") as file:
+        for data in itertools.chain(itertools.starmap(_read, sources), [(checkpoint / layout.HISTORY).read_bytes()]):
             file.write(data.partition(b"\n")[2] if is_cut else data)
             is_cut = False
-        data = (checkpoint / layout.HISTORY).read_bytes()
-        file.write(data.partition(b"\n")[2] if is_cut else data)
-        file.truncate()
     return is_whole
 
 

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,15 @@ from safetensors import SafetensorError, deserialize, safe_open
 from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
-from accel_train.base.atomic_files import check_format, replacing
 from accel_train.base.errors import UserError, shortlist
+from accel_train.base.files import check_format
+from accel_train.base.hazards import FIRST_RULES
 from accel_train.base.name_globs import plain_name
 from accel_train.base.torch_private import has_state_hooks
+from accel_train.config.privacy import for_sharing, info_for_sharing, without_private_paths
 from accel_train.runtime.shards import gathered, is_sharded, placed_like
+from accel_train.storage import own_files
+from accel_train.storage.records import Code
 
 WEIGHTS_FORMAT = 1
 
@@ -39,6 +43,24 @@ class WeightsInfo:
     """The checksum of each constant tensor that is not stored, since `build_model` or --init-from gives it."""
     started_from: str | None = None
     """With such tensors, the absolute path of the run's --init-from."""
+    rules: int = FIRST_RULES
+    inherited_seed: int | None = None
+    code: Code | None = None
+    """Those three are as in the run's `Identity`."""
+
+    @property
+    def data_seed(self) -> int | None:
+        """The one that `build_data` had. None for a foreign file."""
+        seeds = (self.config.get("data", {}).get("seed"), self.inherited_seed, self.config.get("seed"))
+        return next((seed for seed in seeds if seed is not None), None)
+
+    def for_sharing(self) -> "WeightsInfo":
+        started_from = self.started_from and without_private_paths(self.started_from)
+        shared = {"config": for_sharing(self.config), "data_info": info_for_sharing(self.data_info)}
+        return replace(self, started_from=started_from, **shared)
+
+
+FROM_IDENTITY = ("rules", "inherited_seed", "code")
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -89,7 +111,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 def _metadata(info: WeightsInfo | None) -> dict[str, str]:
     metadata = {"format": "pt", "format_version": str(WEIGHTS_FORMAT)}
-    return metadata | ({key: json.dumps(value) for key, value in asdict(info).items()} if info else {})
+    return metadata | ({key: json.dumps(value) for key, value in asdict(info.for_sharing()).items()} if info else {})
 
 
 def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
@@ -103,15 +125,10 @@ def write_tensors(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | No
         path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask
 
 
-def save_weights(tensors: dict[str, Tensor], path: Path, info: WeightsInfo | None = None) -> None:
-    with replacing(path) as partial:
-        write_tensors(tensors, partial, info)
-
-
 def save_weights_in_turn(
     forms: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]], path: Path, info: WeightsInfo
 ) -> None:
-    """Write the same file as `save_weights`, holding one tensor at a time, which safetensors' own writer cannot.
+    """Write the same file as `write_tensors`, holding one tensor at a time, which safetensors' own writer cannot.
 
     `forms` has something with the shape and dtype of each tensor.
     """
@@ -123,7 +140,7 @@ def save_weights_in_turn(
         header[name] = {"dtype": _stored_dtype(dtype), "shape": shape, "data_offsets": [start, end]}
     text = json.dumps({"__metadata__": _metadata(info), **header}).encode()
     text += b" " * (-len(text) % 8)
-    with replacing(path) as partial, partial.open("wb") as file:
+    with own_files.replacing(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, tensor in tensors:
             file.seek(8 + len(text) + header[name]["data_offsets"][0])

@@ -5,12 +5,11 @@ import shlex
 
 from torch import nn
 
-from accel_train.base.accelerate_private import given_to
 from accel_train.base.errors import UserError, shortlist
 from accel_train.context import Run, RunState
 from accel_train.data.train_loader import MicroBatch
 from accel_train.model.buffer_rollback import BufferRollback
-from accel_train.optim.combined import CombinedOptimizer
+from accel_train.optim.combined import prepared_optimizer
 from accel_train.training.step_result import Outcome
 
 log = logging.getLogger(__name__)
@@ -24,7 +23,7 @@ def skips_in_a_row(state: RunState) -> int:
 def how_to_replay(run: Run, step: int) -> str:
     """A line for the end of a warning."""
     command = shlex.join(["accel-train", "replay", str(run.top), "--step", str(step)])
-    return "" if run.config._is_trial else f"\n  To examine it: {command}"
+    return "" if run.is_trial else f"\n  To examine it: {command}"
 
 
 class NonFiniteGuard:
@@ -32,7 +31,6 @@ class NonFiniteGuard:
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._rollback = run, BufferRollback(run.task, model)
-        run.trace.rollback = self._rollback
 
     def begin(self) -> None:
         """Remember the model's buffers and the task's state, before the step's forward passes."""
@@ -40,13 +38,12 @@ class NonFiniteGuard:
 
     def skip(self, outcome: Outcome) -> None:
         """Do what is due in place of the optimizer's step. Collective if the step is not finite."""
-        for prepared in given_to(self._run.accelerator, "optimizers"):
-            if isinstance(prepared.optimizer, CombinedOptimizer):
-                prepared.optimizer.options.note_use()  # a rate that the loop changes after this is for the next steps
+        if optimizer := prepared_optimizer(self._run):
+            optimizer.options.note_use()  # a rate that the loop changes after this is for the next steps
         if not outcome.is_finite:
             self._undo(outcome)
         if (scaler := self._run.accelerator.scaler) is not None:
-            scaler.update(None if outcome.has_gradients else scaler.get_scale())  # as the optimizer's step would have
+            scaler.update(None if outcome.with_gradient else scaler.get_scale())  # as the optimizer's step would have
 
     def _undo(self, outcome: Outcome) -> None:
         run, state, scaler = self._run, self._run.state, self._run.accelerator.scaler
@@ -56,8 +53,8 @@ class NonFiniteGuard:
         own = [f"{what} on {name_samples([micro])}" for what, micro in outcome.culprits]
         everyone = run.peers.gather((own, [micro._replace(batch=None) for micro in outcome.micro_batches]))
         causes = [cause for found, _ in everyone for cause in found]
-        if not causes and scaler is not None and scaler.get_scale() > 1:
-            log.debug(f"Step {state.logged_step + 1} overflowed at the loss scale {scaler.get_scale():g}; halving it.")
+        if not causes and scaler is not None and (scale := scaler.get_scale() * run.peers.count) > 1:
+            log.debug(f"Step {state.logged_step + 1} overflowed at the loss scale {scale:g}; halving it.")
             return
         if not causes:
             samples = name_samples([micro for _, micro_batches in everyone for micro in micro_batches])

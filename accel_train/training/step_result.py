@@ -25,14 +25,9 @@ class Step:
     terms: Mapping[str, float]
     """Each loss term over this process's samples."""
     skipped: bool
-    figures: Mapping[str, Any]
-    """Another name for `metrics`."""
+    metrics: Mapping[str, Any]
+    """The latest logged value of each metric, like `val/loss`. This step's own come with the next step."""
     _requests: set[str] = field(default_factory=set, repr=False)
-
-    @property
-    def metrics(self) -> Mapping[str, Any]:
-        """The latest logged value of each metric, like `val/loss`. This step's own come with the next step."""
-        return self.figures
 
     def request_stop(self) -> None:
         """Save and end the loop. The same call resumes from there."""
@@ -47,7 +42,7 @@ class Step:
         self._requests.add("evaluate")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
     """The result of a step's forward and backward passes, on the host."""
 
@@ -58,8 +53,8 @@ class Outcome:
     norms: dict[str, float]
     weights: Mapping[str, float]
     counted: set[str]
-    with_gradient: frozenset[Any]
-    """The parameters that have one."""
+    with_gradient: set[int]
+    """The `id` of each parameter that has one."""
     is_finite: bool
     """The same on every process."""
     culprits: list[tuple[str, MicroBatch]]
@@ -67,16 +62,13 @@ class Outcome:
     micro_batches: list[MicroBatch]
     last_batch: Any
     """On the device, as the task's losses saw it."""
-
-    @property
-    def has_gradients(self) -> bool:
-        """Whether any parameter has one."""
-        return bool(self.with_gradient)
+    new_terms: list[dict[str, Any]] = field(default_factory=list)
+    """With their graphs: each combination of terms that this step was the first to have."""
 
     @property
     def should_apply(self) -> bool:
         """Whether the optimizer may step."""
-        return self.is_finite and self.has_gradients
+        return self.is_finite and bool(self.with_gradient)
 
     def as_step(self, run: Run, progress: Progress, model: nn.Module) -> Step:
         """Return what the loop yields to its caller."""

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from accel_train.base.errors import UserError
 from accel_train.config.task_lookup import RECIPES, find_task, task_name
 from accel_train.media import Viewpoint, to_bytes
-from accel_train.model.building import attach_helpers
 from accel_train.model.exporting import load_task_and_model
+from accel_train.model.helpers import attach_helpers
 from accel_train.storage import weight_sources
 from accel_train.task import Task, defines
 
@@ -32,6 +32,8 @@ def require_renderer(task: Task) -> None:
 
 def load_scene(run: Path, own_task: str | None) -> tuple[Task, nn.Module]:
     """The run's final weights or newest checkpoint, on a GPU if there is one."""
+    if own_task is None and run.suffix.lower() == ".ply":
+        own_task = "splat"
     if own_task is None and (trained_by := weight_sources.read_info(run).config.get("recipe")) not in RECIPES:
         example = shlex.quote(str(trained_by or "file.py:Class"))
         raise UserError(f"{run} is not of a recipe, and a run never chooses code to run. Add --task {example}.")

@@ -4,6 +4,7 @@ import math
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from accel_train.base.errors import UserError, import_extra
 from accel_train.config.schema import ViewerConfig
 from accel_train.media import Viewpoint
+from accel_train.viewing.origins import own_pages_only
 from accel_train.viewing.scenes import FROM_THE_FRONT
 
 MOVING_SECONDS, STILL_SECONDS = 0.08, 2.0
@@ -41,7 +43,12 @@ class Viewer:
     def __init__(self, address: ViewerConfig, paths: Mapping[str, Sequence[Viewpoint]], has_controls: bool) -> None:
         self._viser = import_viser()
         _require_address(address)
-        self._server = server = self._viser.ViserServer(address.host, address.port, label="accel-train", verbose=False)
+        with ExitStack() as on_failure:
+            with own_pages_only(address.host):
+                server = self._viser.ViserServer(address.host, address.port, label="accel-train", verbose=False)
+                on_failure.callback(server.stop)
+            on_failure.pop_all()
+        self._server = server
         self.url = f"http://{address.host}:{server.get_port()}"
         self._shown: dict[int, Shown] = {}
         self._pixels_per_second = LEAST_PIXELS / MOVING_SECONDS

@@ -9,8 +9,9 @@ from contextlib import closing, contextmanager
 from torch import Tensor, nn
 
 from accel_train.base.errors import UserError
-from accel_train.config.mailbox import Mailbox
-from accel_train.config.schema import Config
+from accel_train.base.refused_pairs import RefusedPair
+from accel_train.config.feedback import Feedback
+from accel_train.config.schema import Config, called
 from accel_train.context import Run
 from accel_train.media import Viewpoint
 from accel_train.model.buffer_rollback import rolled_back
@@ -32,14 +33,18 @@ def watched(task: Task, config: Config, train: Callable[[Config], Steps]) -> Ste
         raise UserError("--view watches training. For a trained run: accel-train view RUN")
     require_renderer(task)
     import_viser()
-    mailbox = config._mailbox or Mailbox()
+    feedback = config._call.feedback or Feedback()
     with (
         closing(Watcher()) as watcher,
-        closing(train(dataclasses.replace(config, view=False, _mailbox=mailbox))) as steps,
+        closing(train(called(dataclasses.replace(config, view=False), feedback=feedback))) as steps,
     ):
         for step in steps:
-            with mailbox.run.turns.guest.stepped_in():  # the run seeds its generators again after the yield
-                watcher.serve(mailbox.run, step)
+            run = feedback.run
+            run.turns.guest.step_in()  # the run seeds its generators again after the yield
+            try:
+                watcher.serve(run, step)
+            finally:
+                run.turns.guest.step_aside()
             yield step
 
 
@@ -56,7 +61,7 @@ class Watcher:
         if not self._has_started:
             self._has_started = True
             if run.built.sharded_root is not None:
-                raise UserError("--view does not work with sharding (FSDP2). Beside the run: accel-train view RUN")
+                raise RefusedPair("sharded viewer")
             run.peers.on_main(lambda: self._start(run, step.model))
         while True:
             is_paused, signal = run.peers.largest([float(self._attend(run, step)), float(run.signals.received)])

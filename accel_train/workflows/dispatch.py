@@ -1,12 +1,18 @@
-"""Call a loop as the config asks: once, once per phase, as a dry run, or not at all."""
+"""`run`, `fit` and `validations`: call a loop as the config asks, once, once per phase, as a dry run, or not at all."""
 
 import dataclasses
+import json
 from collections.abc import Generator
+from contextlib import closing
 from functools import partial
+from typing import Any
 
-from accel_train.base.errors import no_match
+from accel_train.base.errors import UserError, no_match
+from accel_train.config.feedback import Feedback, Validation
 from accel_train.config.layers import config_class, configure
-from accel_train.config.schema import Config
+from accel_train.config.schema import Config, called
+from accel_train.config.task_lookup import refuse_training_on_import
+from accel_train.storage import layout
 from accel_train.task import Task
 from accel_train.training.step_result import Step
 from accel_train.viewing.watching import watched
@@ -19,6 +25,7 @@ def run(task: Task, config: Config | None = None, loop: Loop | None = None) -> G
     """Train `task`, yielding after each optimizer step. `loop` is your copy of `accel_train.loop.train`."""
     from accel_train.loop import train  # here, since the loop imports the package's public names
 
+    refuse_training_on_import()
     loop = loop or train
     config = config or configure(task, loop)
     if not isinstance(config, config_class(loop)):  # the loop's own flags keep their defaults
@@ -38,3 +45,37 @@ def _train(task: Task, config: Config, loop: Loop) -> Generator[Step, None, None
     if config.last_phase and not config.phases:
         raise no_match("--last-phase", config.last_phase, [])
     return run_phases(task, config, loop) if config.phases else loop(task, config)
+
+
+def fit(task: Task, loop: Loop | None = None, **settings: Any) -> dict[str, Any]:
+    """Train or resume `task` to its end, and return the dict of results.json, also if the run was finished already.
+
+    `settings` have the keys of a config file, as for `configure`. A dry run keeps nothing, and returns an empty dict.
+    """
+    feedback = Feedback()
+    for _ in run(task, called(configure(task, loop, **settings), feedback=feedback), loop):
+        feedback.validations.clear()
+    if feedback.stopped:
+        raise UserError(f"The loop stopped {feedback.folder} before its end, so it has no results. Call fit again.")
+    if settings.get("dry_run") or feedback.folder is None:
+        return {}
+    return json.loads((feedback.folder / layout.RESULTS).read_bytes())
+
+
+def validations(
+    task: Task, config: Config | None = None, loop: Loop | None = None
+) -> Generator[Validation, None, None]:
+    """Train like `run`, and yield each validation once, the last one too.
+
+    To prune, leave the loop: the run then saves and stops. A validation is yielded once the step after it is taken,
+    or the run has ended. A run that was finished already has none.
+    """
+    config = config or configure(task, loop)
+    feedback = config._call.feedback or Feedback()
+    feedback.validations.clear()
+    with closing(run(task, called(config, feedback=feedback), loop)) as steps:
+        for _ in steps:
+            while feedback.validations:
+                yield feedback.validations.pop(0)
+    while feedback.validations:
+        yield feedback.validations.pop(0)

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from accel_train.base.atomic_files import file_name
 from accel_train.base.errors import UserError, no_match
+from accel_train.base.files import file_name
 from accel_train.config.layers import LENGTHS, apply_layers, nest, overlay
 from accel_train.config.schema import Config
 from accel_train.config.traits import WHOLE_RUN, with_trait

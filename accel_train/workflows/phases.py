@@ -9,27 +9,31 @@ from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
 
-from accel_train.base.atomic_files import replacing, scratch_folder, write_text
 from accel_train.base.errors import UserError, no_match
+from accel_train.base.hazards import FIRST_RULES, RULES
 from accel_train.config.arithmetic import micro_batch_size_of, split_batch
-from accel_train.config.layers import describe, overlay, to_yaml
-from accel_train.config.schema import Config, Phase
+from accel_train.config.layers import describe, describe_with_hidden, overlay
+from accel_train.config.privacy import hash_hidden
+from accel_train.config.schema import Config, Phase, called
 from accel_train.lifecycle import compatibility
+from accel_train.lifecycle.finishing import move_export
 from accel_train.lifecycle.launching import launch
+from accel_train.lifecycle.provenance import compare_starts, start_of
 from accel_train.lifecycle.resuming import find_origin, has_gone_back, is_kin, resumed_from
-from accel_train.lifecycle.task_exports import move_export
 from accel_train.reporting.results import closing_summary, write_results
-from accel_train.storage import layout
+from accel_train.storage import layout, own_files
 from accel_train.storage.checkpoints import list_checkpoints, open_checkpoint
-from accel_train.storage.mirror import prepare_remote
+from accel_train.storage.mirror import complete_mirror, prepare_remote
 from accel_train.storage.records import RunRecord
 from accel_train.storage.run_folder import (
     add_notice,
+    exported_files,
     is_finished,
     read_record,
-    set_aside,
+    reopen,
     start_over,
     update_record,
+    write_settings,
 )
 from accel_train.task import Task
 from accel_train.training.step_result import Step
@@ -58,6 +62,7 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
         names = [phase.name for phase in phases]
         first = names.index(record.get("first_phase") or names[0])
 
+        can_go_on = peers.on_main(lambda: _has_steps_left(top, phases[-1]))
         ending: RunRecord = {"last_step": 0, "history": None, "seen_terms": []}
         for number, phase in list(enumerate(phases))[first:]:
             folder = top / layout.PHASES / phase.name
@@ -65,33 +70,53 @@ def run_phases(task: Task, config: Config, loop: Loop) -> Generator[Step, None, 
             is_closed = peers.on_main(partial(_has_begun, later))
             alike = itertools.takewhile(lambda p: p.config.init_strict, phases[number + 1 :])
             so_far = ending["last_step"], ending["history"], ending["seen_terms"]
-            place = Phase(phase.name, top, record["run_id"], *so_far, {p.name: p.config for p in alike})
-            own = dataclasses.replace(phase.config, _phase=place)
+            is_last, later_configs = phase.name == names[-1], {p.name: p.config for p in alike}
+            place = Phase(phase.name, top, record["run_id"], *so_far, is_last, later_configs, number > 0)
+            own = called(phase.config, phase=place)
             if number:
-                earlier = top / layout.PHASES / names[number - 1]
+                began_in = Path(record.get("forked_from", top)) if number == first else top
+                earlier = began_in / layout.PHASES / names[number - 1]
                 source = earlier / (layout.BEST_MODEL if phase.from_best else layout.MODEL)
                 own = dataclasses.replace(own, init_from=source)
             if number == first and config.resume:
                 own = dataclasses.replace(own, resume=config.resume)
-            if not (is_closed and peers.on_main(partial(_is_done, folder, phase.task, own))):
+            if "identity" in ending and ending["identity"].get("rules", FIRST_RULES) != RULES:
+                peers.on_main(partial(update_record, folder, rules=ending["identity"].get("rules", FIRST_RULES)))
+            if not (is_closed and peers.on_main(partial(_is_done, folder, phase.task, own, can_go_on))):
                 with launched.turns.callers():
                     yield from loop(phase.task, own)
             ending = peers.on_main(partial(read_record, folder))
             if not ending.get("finished"):
                 return
         peers.on_main(lambda: _conclude(task, config, top, top / layout.PHASES / names[-1]))
+        for phase in phases[first:]:
+            peers.on_main(partial(complete_mirror, phase.config, top / layout.PHASES / phase.name))
+
+
+def _has_steps_left(top: Path, last: PlannedPhase) -> bool:
+    folder = top / layout.PHASES / last.name
+    if not is_finished(folder):
+        return True
+    return compatibility.length_of(read_record(folder)["identity"]["settings"]) != compatibility.length_of(
+        vars(last.config)
+    )
 
 
 def _has_begun(folders: list[Path]) -> bool:
     return any(list_checkpoints(folder / layout.CHECKPOINTS) or is_finished(folder) for folder in folders)
 
 
-def _is_done(folder: Path, task: Task, config: Config) -> bool:
+def _is_done(folder: Path, task: Task, config: Config, can_go_on: bool) -> bool:
     """A phase that a later one builds on stays as it ended."""
     if not is_finished(folder):
         return False
-    old, new = read_record(folder)["identity"]["settings"], describe(task, config)
-    compatibility.refuse_or_accept(compatibility.changed_settings(old, new, config), folder, config.accept_changes)
+    identity = read_record(folder)["identity"]
+    old, new = identity["settings"], describe(task, config)
+    changes = compatibility.changed_settings(old, new, config)
+    if "start" in identity:
+        start, can_be_accepted = compare_starts(identity["start"], start_of(config), is_fork=bool(config.resume))
+        changes, can_go_on = changes + ([start] if start else []), can_go_on and can_be_accepted
+    compatibility.refuse_or_accept(changes, folder, config, can_go_on)
     if compatibility.length_of(old) != compatibility.length_of(new):
         add_notice(folder, 0, f"{folder} keeps its length, since a later phase builds on it.")
     return True
@@ -102,7 +127,7 @@ def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) ->
     if config.fresh:
         find_origin(config, top, {})  # which refuses to move the weights to start from
         for phase in phases:
-            prepare_remote(phase.config, top / layout.PHASES / phase.name, set_aside_after=0)
+            prepare_remote(phase.config, top / layout.PHASES / phase.name / layout.CHECKPOINTS, set_aside_after=0)
         start_over(top)
     elif record and (list_checkpoints(top / layout.CHECKPOINTS) or "identity" in record):
         raise UserError(f"{top} holds a run without phases. Add --fresh to set it aside, or choose another --out.")
@@ -123,8 +148,13 @@ def _begin(task: Task, config: Config, top: Path, phases: list[PlannedPhase]) ->
             update_record(top, run_id=mirrored["run_id"])
     record = update_record(top, phases=list(config.phases))
     if not _has_begun([top / layout.PHASES / name for name in names]):
-        write_text(top / layout.CONFIG, to_yaml(describe(task, config)))
+        _write_settings(task, config, top)
     return record
+
+
+def _write_settings(task: Task, config: Config, top: Path) -> None:
+    settings, hidden = describe_with_hidden(task, config)
+    write_settings(top, settings, hash_hidden(hidden))
 
 
 def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
@@ -137,10 +167,11 @@ def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
         raise UserError(f"--out {top} holds another run than --resume {config.resume}. Choose a new --out.")
     later = phases[names.index(manifest["phase"]) + 1 :]
     for phase in later:
-        prepare_remote(phase.config, top / layout.PHASES / phase.name, set_aside_after=0)
+        prepare_remote(phase.config, top / layout.PHASES / phase.name / layout.CHECKPOINTS, set_aside_after=0)
     folders = [f"{layout.PHASES}/{phase.name}" for phase in later]
-    set_aside(top, [*folders, *layout.OUTCOME], f"after-step-{checkpoint.info.step}")
+    own_files.set_aside(top, [*folders, *layout.OUTCOME, *exported_files(top)], f"after-step-{checkpoint.info.step}")
     update_record(top, parent_id=manifest["run_id"], first_phase=manifest["phase"], finished=False)
+    update_record(top, forked_from=str(checkpoint.path.resolve().joinpath("../../../..").resolve()))
 
 
 def _conclude(task: Task, config: Config, top: Path, last: Path) -> None:
@@ -148,18 +179,19 @@ def _conclude(task: Task, config: Config, top: Path, last: Path) -> None:
     if is_finished(top) and json.loads((top / layout.RESULTS).read_bytes()) == results:
         log.info(f"{top} holds a finished run. Make it longer to resume it, or add --fresh to start over.")
         return
+    reopen(top)
     for name in (layout.MODEL, layout.BEST_MODEL):
         if (last / name).exists():
-            with replacing(top / name) as copy:
+            with own_files.replacing(top / name) as copy:
                 shutil.copyfile(last / name, copy)
         else:
-            (top / name).unlink(missing_ok=True)
-    with scratch_folder(top / "exports") as scratch:
-        for name in record.get("exports", []):
+            own_files.remove(top, [name])
+    with own_files.scratch_folder(top / "exports") as scratch:
+        for name in filter(lambda name: (last / name).exists(), record.get("exports", [])):
             (shutil.copytree if (last / name).is_dir() else shutil.copyfile)(last / name, scratch / name)
             move_export(scratch / name, top)
-    write_text(top / layout.CONFIG, to_yaml(describe(task, config)))
+    _write_settings(task, config, top)
     write_results(top, results, [name for name in record["identity"]["data"] if not name.startswith("train")])
-    update_record(top, finished=True)
+    update_record(top, finished=True, last_step=record["last_step"])
     if not config.dry_run:
         log.info(closing_summary(top, results))

@@ -46,10 +46,13 @@ def test_bf16_of_the_cpu_is_a_plain_answer():
 
 
 def test_cache_of_autograd_graphs_is_a_setting_of_torchs():
-    before = torch_private.caches_autograd_graphs()
-    torch_private.cache_autograd_graphs(not before)  # torch refuses a name that it does not know
-    assert torch._functorch.config.get_config_copy()["enable_autograd_cache"] is not before
-    torch_private.cache_autograd_graphs(before)
+    assert isinstance(torch_private.AUTOGRAD_COMPILER.enable_autograd_cache, bool)
+
+
+def test_tables_of_a_module_hold_its_own_parameters_and_children():
+    model = nn.Sequential(layer := nn.Linear(2, 2))
+    assert [list(table.values()) for table in torch_private.members_of(model)] == [[], [layer]]
+    assert torch_private.members_of(layer)[0]["bias"] is layer.bias
 
 
 def test_whatever_waits_for_a_step_is_seen():
@@ -65,20 +68,15 @@ def test_whatever_waits_for_a_step_is_seen():
     assert torch_private.has_step_hooks(optimizer)
 
 
-@pytest.mark.parametrize("is_checked", [True, False])
-def test_scaler_looks_for_infinities_unless_told_not_to(is_checked):
+def test_scaler_leaves_the_decision_to_an_optimizer_that_checks_its_own_gradients():
     class Optimizer(torch_private.ChecksItsOwnGradients, torch.optim.SGD):
-        def are_gradients_checked(self):
-            return is_checked
-
         def step(self):
-            weight.data -= weight.grad
+            return bool(self.found_inf), self.grad_scale
 
     weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu")
     scaler.scale(weight.sum() * torch.inf).backward()
     scaler.unscale_(optimizer := Optimizer([weight]))
-    scaler.step(optimizer)
-    assert weight.isfinite().item() is not is_checked
+    assert scaler.step(optimizer) == (True, None)
 
 
 def test_wrapped_exception_keeps_its_kind_through_a_pipe():
@@ -187,3 +185,14 @@ def test_recurrent_layer_lets_go_of_its_weights():
     torch_private.drop_weak_references(layer)
     torch.utils.swap_tensors(layer.weight_ih_l0, torch.nn.Parameter(torch.zeros(4, 1)))
     assert torch.equal(layer(torch.ones(1, 1))[0], layer(torch.zeros(1, 1))[0])
+
+
+class Telling(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        torch_private.tell_worker_info(3, 5, self)
+        told = torch.utils.data.get_worker_info()
+        yield told.id, told.num_workers
+
+
+def test_worker_can_be_told_another_place():
+    assert list(torch.utils.data.DataLoader(Telling(), None, num_workers=1)) == [[3, 5]]

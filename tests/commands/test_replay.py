@@ -62,7 +62,7 @@ def test_it_says_when_it_misses_the_logged_values(out, capsys, monkeypatch):
     monkeypatch.setenv("ODD", "samples")
     monkeypatch.setenv("ODD_RANK", "0")
     replay(out, 5)
-    assert "It did not meet the logged values: at step 1" in capsys.readouterr().out
+    assert "It does not reproduce the logged values: at step 1" in capsys.readouterr().out
     with pytest.raises(UserError, match="ends at step 9"):
         replay(out, 10)
 

@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 import pytest
 import torch
-from launching import Job, assert_close, assert_same_run, checkpoints, curve, fit, results, train
+from launching import Job, assert_close, assert_same_run, checkpoints, curve, fit, results, train, weights
 from tasks import Net, Points, Regression, Sampled, Stream, make_points, task_with
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, random_split
 
@@ -146,14 +146,16 @@ def test_sampler_that_splits_itself_by_rank_is_refused(out, tmp_path):
 @pytest.mark.parametrize(
     "form", [lambda x, y: [{"x": a, "y": b} for a, b in zip(x, y, strict=True)], lambda x, y: {"x": x, "y": y}]
 )
-def test_dataset_that_gives_too_few_samples_gets_a_warning(out, capsys, form):
+def test_validation_weighs_a_short_batch_by_its_samples(out, form):
     class Cut(Points):
         def __getitems__(self, indices):
-            return form(self.x[indices[:5]], self.y[indices[:5]])
+            kept = [index for index in indices if index < 37]
+            return form(self.x[kept], self.y[kept])
 
-    fit(task_with(build_data=lambda _: Data(Cut(64, 0), Cut(64, 1))), out, steps=4)
-    warned = capsys.readouterr().err
-    assert [warned.count(f"{name} set gave 5 samples for 32 indices") for name in ("train", "val")] == [1, 1]
+    fit(task_with(build_data=lambda _: Data(Cut(37, 0), Cut(64, 1))), out, steps=4)
+    (model := Net()).load_state_dict(weights(out))
+    x, y, _ = make_points(64, 1)
+    assert results(out)["val/mse"] == pytest.approx((model(x) - y)[:37].square().mean().item())
 
 
 class Encoding(UserDict):
@@ -201,10 +203,9 @@ class Split(Regression):
         return Data(train, val)
 
 
-def test_data_seed_keeps_the_split_and_its_absence_gets_a_warning(tmp_path, capsys):
+def test_data_seed_keeps_the_split_for_every_seed(tmp_path):
     first, second, third = Split(), Split(), Split()
-    source = fit(first, tmp_path / "first", steps=1, seed=3)
-    fit(second, tmp_path / "second", steps=1, seed=4, data={"seed": 3}, init_from=source)
-    assert second.held_out == first.held_out and not capsys.readouterr().err
-    fit(third, tmp_path / "third", steps=1, seed=4, init_from=source)
-    assert third.held_out != first.held_out and "Add --data.seed 3" in capsys.readouterr().err
+    fit(first, tmp_path / "first", steps=1, seed=3)
+    fit(second, tmp_path / "second", steps=1, seed=4, data={"seed": 3})
+    fit(third, tmp_path / "third", steps=1, seed=4)
+    assert first.held_out == second.held_out != third.held_out

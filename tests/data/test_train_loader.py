@@ -244,5 +244,6 @@ def test_stream_with_uneven_shards_resumes_exactly_and_never_hangs(out, other):
     flags = f"{STREAMED} --task.sharded --workers 2"
     train("Streamed", out, flags, stop_at=7)
     assert_same_run(train("Streamed", out, flags), train("Streamed", other, flags))
-    output = Job("Streamed", out, f"{flags} --steps 40", processes=2).succeed().output
-    assert "split differently" in output and results(out)["val/index"] == 18
+    assert "split differently" in Job("Streamed", out, f"{flags} --steps 40", processes=2).fail().output
+    Job("Streamed", out, f"{flags} --steps 40 --accept-changes", processes=2).succeed()
+    assert results(out)["val/index"] == 18

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -15,7 +15,8 @@ import torch
 from launching import checkpoints, train
 
 from accel_train import Interrupted, UserError
-from accel_train.data.workers import load_in_order
+from accel_train.data import workers
+from accel_train.data.workers import KeptWorkers, load_in_order
 
 pytestmark = pytest.mark.timeout(120)
 with_and_without_pinning = pytest.mark.parametrize("pin", [None, lambda item: item], ids=["plain", "pinned"])
@@ -120,3 +121,35 @@ def test_signal_in_the_middle_of_a_fork_stops_the_launch(out, monkeypatch):
     with pytest.raises(Interrupted):
         train("Regression", out, "--steps 3 --workers 1")
     assert not checkpoints(out)
+
+
+def test_kept_workers_answer_every_request_without_a_new_fork():
+    def answer(length, worker, workers):
+        return ((number, os.getpid()) for number in range(worker, length, workers))
+
+    with ExitStack() as cleanup:
+        workers = KeptWorkers(answer, 2, cleanup)
+        answers = [list(workers.load(length, lambda: False)) for length in (5, 1, 0, 4)]
+    assert [[number for number, _ in items] for items in answers] == [list(range(n)) for n in (5, 1, 0, 4)]
+    assert len({pid for items in answers for _, pid in items}) == 2
+
+
+def test_stuck_worker_does_not_keep_a_stop_waiting():
+    with ExitStack() as cleanup:
+        workers = KeptWorkers(lambda *_: [threading.Event().wait()], 1, cleanup)
+        assert not list(workers.load(1, should_stop=lambda: True))
+        assert not workers.are_ready
+
+
+def test_worker_that_hangs_as_it_starts_is_forked_again(monkeypatch, tmp_path):
+    serve = workers._serve
+
+    def hang_once(*arguments):
+        if not (mark := tmp_path / "has hung").exists():
+            mark.touch()
+            time.sleep(600)
+        serve(*arguments)
+
+    monkeypatch.setattr(workers, "_serve", hang_once)
+    monkeypatch.setattr(workers, "SECONDS_TO_START", (1.0, 10.0))
+    assert list(load_in_order(lambda number, count: range(number, 5, count), workers=2)) == [0, 1, 2, 3, 4]

@@ -71,9 +71,9 @@ class Scripted(Regression):
         return {"score": self.scores[self.step], "accuracy": -self.scores[self.step], "mse": values["mse"].mean()}
 
 
-@pytest.mark.parametrize("metric", ["val/score", "accuracy"])
-def test_early_stop_keeps_the_best_and_tests_with_it(out, other, metric):
-    watch = {"every": 1, "best": metric, "patience": 3, "min_improvement": 0.1}
+@pytest.mark.parametrize(("metric", "direction"), [("val/score", "min"), ("accuracy", "auto")])
+def test_early_stop_keeps_the_best_and_tests_with_it(out, other, metric, direction):
+    watch = {"every": 1, "best": metric, "direction": direction, "patience": 3, "min_improvement": 0.1}
     settings = {"steps": 10, "eval": watch, "optim": {"lr": 0.05}, "checkpoint": {"keep": 1}, "log": {"every": 5}}
     fit(Scripted(test_size=9), out, **settings)
     assert (results(out)["step"], results(out)["best_step"], checkpoints(out)) == (8, 5, [5, 8])
@@ -85,7 +85,8 @@ def test_early_stop_keeps_the_best_and_tests_with_it(out, other, metric):
 
 
 def test_best_weights_of_another_shape_are_tested_without_harm(out, other):
-    flags = "--steps 12 --eval.every 2 --task.test-size 3 --eval.best index"  # never improves after step 2
+    # It never improves after step 2.
+    flags = "--steps 12 --eval.every 2 --task.test-size 3 --eval.best index --eval.direction min"
     train("Growing", out, f"{flags} --eval.test-every 5")
     assert weights(out, "best.safetensors")["grid"].shape == (2, 3) and len(set(curve(out, "test/mse").values())) == 1
     assert torch.equal(weights(out)["grid"], weights(train("Growing", other, "--steps 12"))["grid"])
@@ -139,7 +140,7 @@ def test_generator_can_be_stepped_asked_and_closed_without_loss(out, other):
     torch.manual_seed(123)  # what the caller does between steps is its own business
     third = next(loop)
     assert (third.step, third.progress.step) == (3, 2) and third.terms == {"mse": third.loss}
-    assert third.figures["val/mse"] == curve(out, "val/mse")[2]
+    assert third.metrics["val/mse"] == curve(out, "val/mse")[2]
     loop.close()
     assert checkpoints(out) == [1, 3]
     train("Regression", out, flags), train("Regression", other, flags)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -109,6 +110,82 @@ class Segmenting(accel_train.Task):
 
     def losses(self, model, batch, progress):
         return {"ce": nn.functional.cross_entropy(model(batch[0]), batch[1])}
+
+
+class Batch(dict):
+    scale = 1.0
+
+
+class Skipping(nn.Linear):
+    def forward(self, x, skips, lengths):
+        assert lengths.is_cpu
+        skips.append(x := super().forward(x))
+        return x.tanh()
+
+
+class WithSkips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Skipping(4, 4) for _ in range(2))
+
+    def forward(self, x, lengths):
+        skips = []
+        for block in self.blocks:
+            x = block(x, skips, lengths=lengths)
+        return (x + sum(skips))[:, :3], len(skips)
+
+
+@dataclass
+class OwnArguments(Regression):
+    """Its batch has an attribute, and a tensor on the host. Its blocks append to a list."""
+
+    def default_settings(self):
+        return {"loss_weights": {"skips": 0}}
+
+    def build_model(self):
+        return WithSkips()
+
+    def augment_batch(self, batch, progress):
+        batch = Batch(batch, index=batch["index"].cpu())
+        batch.scale = 0.5
+        return batch
+
+    def losses(self, model, batch, progress):
+        found, skips = model(batch["x"], batch["index"] if model.training else batch["index"].cpu())
+        return {"mse": getattr(batch, "scale", 1) * (found - batch["y"]).square().mean(), "skips": skips}
+
+
+class NormWithActivation(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+@dataclass
+class Normalising(Regression):
+    is_plain: bool = False
+
+    def build_model(self):
+        norm = nn.BatchNorm1d(4) if self.is_plain else NormWithActivation(4)
+        norm.register_forward_hook(lambda module, inputs, output: output.relu())
+        return nn.Sequential(norm, nn.Linear(4, 3))
+
+    def before_step(self, model, progress):
+        least = model[0].eval()(-torch.ones(2, 4, device="cuda")).min().item()
+        print(f"{type(model[0]).__name__} gives at least {least:.0f}", flush=True)
+        torch.distributed.barrier()
+        os._exit(0)  # the stand-in has no kernels for the statistics
+
+
+@dataclass
+class Sampling(Regression):
+    where: str = "gradient"
+
+    def losses(self, model, batch, progress):
+        features = model(batch["x"])[None, None]
+        if self.where == "forward":
+            torch.histc(features.detach())
+        sampled = F.grid_sample(features, batch["x"][None, None, :, :2].tanh(), align_corners=False)
+        return {"mse": sampled.square().mean()}
 
 
 @dataclass

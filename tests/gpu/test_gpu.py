@@ -7,36 +7,8 @@ import sys
 
 import pytest
 import torch
-from launching import ROOT, Job, assert_close, assert_same_run, launcher, on_gpu, results
-
-HERE, LARGE = ROOT / "tests" / "gpu", ROOT / "tests" / "large_tasks.py"
-DEVICE = HERE / "device_tasks.py"
-is_real = torch.cuda.is_available()
-needs_cuda = pytest.mark.skipif(not is_real, reason="the stand-in cannot show this")
-needs_two = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs")
-FLAGS = "--task.dropout 0.2 --steps 12 --micro-batch-size 8 --checkpoint.every 3 --ema-decay 0.9 --deterministic"
-SMALL_RECIPES = {
-    "radiance": "--task.downscale 4 --task.turntable-frames 1 --batch-size 256",
-    "splat": "--task.downscale 6 --task.turntable-frames 1 --task.budget 160 --eval.samples 1",
-    "surface": "--task.downscale 4 --task.mesh-resolution 16 --batch-size 128",
-    "sdf": "--batch-size 256 --task.mesh-resolution 16",
-    "multiview": "--task.size 32 24 --task.width 32 --task.layers 1 --batch-size 2 --eval.samples 2",
-    "motion": "--task.width 16 --eval.samples 1 --media.samples 0",
-    "text": "--batch-size 2 --eval.samples 2 --media.samples 0",
-}
-
-
-def run(task, out, flags, processes=1, **environment):
-    output = Job(str(task), out, flags, processes, env=on_gpu(**environment)).succeed().output
-    assert "on cuda" in output
-    return output
-
-
-def assert_resumes(task, out, other, flags, processes=1):
-    run(task, out, flags, processes)
-    Job(str(task), other, flags, processes, env=on_gpu(FAULT="step 8 SIGKILL")).fail()
-    assert "Resuming" in run(task, other, flags, processes)
-    assert_same_run(out, other)
+from device_runs import DEVICE, FLAGS, HERE, LARGE, SMALL_RECIPES, assert_resumes, is_real, needs_cuda, on_two, run
+from launching import Job, assert_close, assert_same_run, launcher, on_gpu, results
 
 
 @pytest.mark.parametrize(
@@ -56,36 +28,19 @@ def test_fp16_scale_settles(out):
     assert 0 < results(out)["train/skipped_steps"] < 20
 
 
-@needs_two
-@pytest.mark.parametrize(
-    ("task", "flags", "how"),
-    [("Contrastive", "", "DDP"), (f"{LARGE}:Uneven", "--distributed.shard --eval.best mse --eval.every 6", "FSDP2")],
-)
-def test_two_gpus_equal_one(out, other, task, flags, how):
-    output = run(task, out, f"{FLAGS} {flags}", 2)
-    assert how in output and "find_unused_parameters" not in output
-    run(task, other, f"{FLAGS} {flags}")
-    assert_close(out, other)
-
-
-@needs_two
-def test_sharded_bf16_run_resumes(out, other):
-    assert_resumes(f"{LARGE}:Uneven", out, other, f"{FLAGS} --distributed.shard --precision bf16 --eval.every 5", 2)
-
-
-@needs_cuda
-@needs_two
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize(("config", "how"), [("multi_gpu", "DDP"), ("fsdp", "FSDP2")])
 def test_launch_config_uses_the_gpus(out, config, how):
     assert f"cuda, {how}, bf16" in Job("Measured", out, FLAGS, 2, launcher(config), on_gpu()).succeed().output
 
 
-@pytest.mark.skipif(is_real, reason="NCCL refuses two processes on one GPU")
+@on_two
 def test_each_task_may_see_only_its_own_gpu(out):
-    assert "DDP" in run("Regression", out, "--steps 2", 2, CUDA_VISIBLE_DEVICES="0")
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0] or "0"
+    assert "DDP" in run("Regression", out, "--steps 2", 2, CUDA_VISIBLE_DEVICES=first)
 
 
-@needs_two
+@on_two
 def test_synchronised_batch_norm_refuses_an_empty_micro_batch(out):
     flags = "--task.batch-norm --distributed.sync-batch-norm --micro-batch-size 1"
     assert "count of 0" in Job("Masked", out, flags, 2, env=on_gpu()).fail().output

@@ -170,6 +170,6 @@ def test_task_survives_a_kill_and_a_split_on_the_device(example, hub, tmp_path):
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     assert "on cuda" in Job(reference, whole, flags, env=on_gpu()).succeed().output
     Job(reference, killed, flags, script=ROOT / "tests" / "train_until_step.py", env=on_gpu(KILL_AFTER=5)).fail()
-    processes = 1 if torch.cuda.device_count() == 1 else 2
+    processes = 1 if torch.cuda.device_count() == 1 else 2  # on one GPU, NCCL's start would take most of the time
     assert "Resuming" in Job(reference, killed, flags, processes, env=on_gpu()).succeed().output
     assert_close(killed, whole, example.tolerance)

@@ -96,7 +96,7 @@ def test_frozen_parameters_are_left_out_and_come_back_from_their_source(out, oth
     train("Regression", out, flags, stop_at=5)
     assert set(weights(out / "checkpoints" / "step-00000005")) == {"head.weight", "head.bias"}
     with pytest.raises(UserError, match="other values"):
-        train("Regression", out, flags.replace(f"--init-from {source}", ""))
+        train("Regression", out, flags.replace(f"--init-from {source}", "--accept-changes"))
     assert_same_run(train("Regression", out, flags), train("Regression", other, flags))
     assert torch.equal(weights(out)["body.0.weight"], weights(source)["body.0.weight"])
 

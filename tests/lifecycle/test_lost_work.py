@@ -89,7 +89,7 @@ def test_stream_replay_can_be_stopped_and_is_not_training_time(out, monkeypatch)
     assert Job(task, out, flags, env={"FAULT": "read 20 SIGTERM"}).wait().status == 128 + signal.SIGTERM
     assert checkpoints(out) == [49]
     monkeypatch.setenv("READ_SECONDS", "0.04")
-    assert "Reading the stream up to where it stood" in Job(task, out, flags).succeed().output
+    assert "Reading the stream up to its position" in Job(task, out, flags).succeed().output
     *_, before, last = [json.loads(line)["perf/seconds"] for line in (out / "metrics.jsonl").open()]
     assert last - before < 98 * 0.04
 

@@ -109,11 +109,10 @@ def test_logging_and_workers_change_freely(stopped, whole):
     assert not notices(stopped)
 
 
-def test_edited_task_file_goes_on_with_a_notice(out, tmp_path):
-    file = Path(shutil.copy(TASKS, tmp_path / "edited.py"))
-    train(f"{file}:Regression", out, FLAGS, stop_at=10)
-    file.write_text(file.read_text() + "# an edit\n")
-    assert "edited" in notices(train(f"{file}:Regression", out, FLAGS))
+def test_older_run_goes_on_with_a_notice_after_its_task_file_was_edited(out, tmp_path):
+    shutil.copytree(FIXTURES / "run-format-2", out)
+    (file := tmp_path / "edited.py").write_text(TASKS.read_text() + "# an edit\n")
+    assert "task file was edited" in notices(train(f"{file}:Scheduled", out, f"--config {out}/config.yaml"))
 
 
 def test_finished_run_says_so_and_a_longer_one_reopens_it(out, whole, capsys):

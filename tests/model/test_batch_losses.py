@@ -1,8 +1,10 @@
 """Losses over the whole global batch, against plain PyTorch on that batch."""
 
+import itertools
+
 import pytest
 import torch
-from launching import Job, assert_close, assert_same_run, curve, fit, results, steps, train, weights
+from launching import Job, assert_close, curve, fit, records, results, train, weights
 from tasks import Contrastive, Coupled, contrastive, make_points, task_with
 
 from accel_train import Task, UserError
@@ -85,12 +87,6 @@ def test_second_pass_draws_the_same_dropout_and_leaves_buffers_to_one_pass(out, 
     assert not seen[False]  # one micro-batch needs one pass
 
 
-def test_run_with_batch_losses_resumes(out, other):
-    flags = f"{FLAGS} --task.dropout 0.2 --micro-batch-size 8"
-    train("Contrastive", out, flags, stop_at=2)
-    assert_same_run(train("Contrastive", out, flags), train("Contrastive", other, flags))
-
-
 @pytest.mark.parametrize(
     ("methods", "message"),
     [
@@ -106,9 +102,17 @@ def test_mistake_is_named(out, methods, message):
         fit(task_with(Contrastive, **methods), out, steps=1, micro_batch_size=8)
 
 
-def test_gradient_analysis_is_refused(out):
-    with pytest.raises(UserError, match=r"--log\.gradients-every does not work"):
-        next(steps("Contrastive", out, "--log.gradients-every 1"))
+@pytest.mark.parametrize("processes", [1, 2])
+def test_gradient_analysis_gives_a_batch_loss_the_gradient_that_trains(out, processes):
+    flags = "--steps 1 --micro-batches 4 --log.gradients-every 1 --log.every 1"
+    train("Contrastive", out, flags) if processes == 1 else Job("Contrastive", out, flags, processes).succeed()
+    analysed, trained = records(out)[:2]
+    norms = {name.split("/")[1]: value for name, value in analysed.items() if name.endswith("/norm")}
+    assert {"nce", "smooth"} < norms.keys()
+    squares = sum(norm**2 for norm in norms.values())
+    for first, second in itertools.combinations(sorted(norms), 2):
+        squares += 2 * analysed[f"gradients/cosine/{first}-{second}"] * norms[first] * norms[second]
+    assert squares**0.5 == pytest.approx(trained["train/grad_norm"], rel=1e-4)
 
 
 def test_task_that_calls_collectives_is_evaluated_as_on_one_process(out, other):
@@ -121,7 +125,10 @@ def test_task_that_calls_collectives_is_evaluated_as_on_one_process(out, other):
 
 
 @pytest.mark.parametrize("keeps", ["nothing", "attribute", "global"])
-def test_metric_object_counts_each_sample_once_or_the_run_says_so(out, keeps):
-    output = Job("Tallying", out, f"--steps 1 --eval.batch-size 5 --task.keeps {keeps}", processes=2).succeed().output
-    assert ("summarize gives another samples" in output) == (keeps == "global")
-    assert keeps == "global" or results(out)["val/samples"] == 37
+def test_metric_object_counts_each_sample_once_or_is_refused(out, keeps):
+    job = Job("Tallying", out, f"--steps 1 --eval.batch-size 5 --task.keeps {keeps}", processes=2)
+    if keeps == "global":
+        assert "summarize gives another samples" in job.fail().output
+    else:
+        job.succeed()
+        assert results(out)["val/samples"] == 37

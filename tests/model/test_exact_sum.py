@@ -42,13 +42,13 @@ def test_it_is_the_plain_sum_which_itself_rounds_differently_when_split(out, oth
     ("task", "flags", "named"),
     [
         ("Regression", "", "Add --micro-batch-size"),
-        ("Regression", "--micro-batches 2 --task.batch-norm", "cannot cover body.1.num_batches_tracked"),
+        ("Regression", "--micro-batches 2 --task.batch-norm", "forward passes update .body.1.num_batches_tracked"),
         ("Regression", "--micro-batches 2 --precision fp16", "--precision fp16"),
         ("Regression", "--micro-batches 2 --minutes 1", "--minutes"),
         ("Regression", "--micro-batches 2 --optim.name lbfgs", "closure"),
         ("Everything", "--micro-batches 2", "the task's state_dict"),
         ("Contrastive", "--micro-batches 2", "batch_losses"),
-        ("Streamed", "--micro-batches 2 --task.sharded", "shards itself"),
+        ("Streamed", "--micro-batches 2 --task.sharded", "shards or splits itself"),
     ],
 )
 def test_what_it_cannot_cover_is_refused_by_name(out, task, flags, named):

@@ -83,13 +83,13 @@ def test_tensor_that_nothing_fills_is_refused_by_name_unless_it_is_loaded(out, t
     ]
 
 
-def test_initialisation_that_the_meta_device_loses_is_named(out, capsys):
+def test_initialisation_that_the_meta_device_loses_is_refused(out):
     def build():
         nn.init.zeros_((layer := nn.Linear(4, 1)).weight)
         return layer
 
-    fit(on_meta(build), out, steps=1)
-    assert "writes to weight beyond what reset_parameters() does" in capsys.readouterr().err
+    with pytest.raises(UserError, match="writes to weight beyond what reset_parameters"):
+        fit(on_meta(build), out, steps=1)
 
 
 def test_each_process_takes_its_rows_of_init_from_and_frozen_ones_are_rebuilt(out, tmp_path):
@@ -157,7 +157,7 @@ def test_auto_suits_batch_norm_and_a_model_that_before_step_prepares(out, other)
     assert_close(fit(task, out, steps=2, micro_batch_size="auto"), fit(task, other, steps=2), tolerance=0)
 
 
-def test_recurrent_layer_is_filled_and_a_frozen_copy_is_named(out, capsys):
+def test_recurrent_layer_is_filled_and_a_frozen_part_must_get_values(out, other):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
@@ -167,9 +167,17 @@ def test_recurrent_layer_is_filled_and_a_frozen_copy_is_named(out, capsys):
         def forward(self, x):
             return self.student(x)[0]
 
-    found = weights(fit(on_meta(Model), out, steps=1, optim={"lr": 0}))["student.weight_hh_l0"]
+    def with_before_step(method):
+        return type("Filling", (type(on_meta(Model)),), {"before_step": lambda _, model, progress: method(model)})()
+
+    for task in (on_meta(Model), with_before_step(lambda model: None)):
+        with pytest.raises(UserError, match=r"teacher\.bias, teacher\.weight are frozen and on the meta device"):
+            fit(task, out, steps=1)
+    assert (
+        weights(fit(with_before_step(lambda model: model.teacher.bias.fill_(2)), other, steps=1))["teacher.bias"] == 2
+    )
+    found = weights(fit(on_meta(Model), out, steps=1, optim={"lr": 0}, freeze=["teacher"]))["student.weight_hh_l0"]
     assert 0.24 < found.abs().max() <= 0.25
-    assert "teacher.bias, teacher.weight are frozen and on the meta device" in capsys.readouterr().err
 
 
 def test_backward_pass_in_a_metric_leaves_training_alone(out, other):

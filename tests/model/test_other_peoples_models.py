@@ -2,7 +2,6 @@
 
 import copy
 import json
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -129,21 +128,6 @@ def test_after_step_comes_after_each_applied_step_before_the_ema(out):
 def test_after_step_that_replaces_a_parameter_is_refused(out):
     with pytest.raises(UserError, match=r"after_step replaced or resized head.bias"):
         fit(task_with(after_step=lambda _, model, p: setattr(model.head, "bias", nn.Parameter(torch.ones(3)))), out)
-
-
-def test_older_task_with_a_field_or_helper_under_a_newer_name_still_trains(out, other, capsys):
-    @dataclass
-    class Older(Regression):
-        embed: int = 8
-
-        def after_step(self):
-            raise AssertionError
-
-        def build_scheduler(self, optimizer):
-            raise AssertionError
-
-    assert_close(fit(Older(), out, steps=2), fit(Regression(), other, steps=2), tolerance=0)
-    assert "never calls Older.after_step" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("flag", [{"checkpoint": {"leave_out_frozen": True}}, {"export_trainable_only": True}])

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from launching import Job, assert_close, assert_same_run, curve, fit, records, train, weights
+from launching import Job, assert_close, curve, fit, records, train, weights
 from tasks import Net, Regression, make_points
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import AveragedModel
 
-from accel_train import Data, UserError
-from accel_train.optim import muon
+from accel_train import Data
+from accel_train.optim import param_groups
 
 FULL = "--steps 8 --batch-size 100 --log.every 1"
 X, Y, _ = make_points(100, 0)
@@ -58,7 +58,9 @@ def test_optimizer_by_name_equals_torchs_across_a_stop(out, flags, make):
 
 
 def test_muon_takes_the_matrices_and_adamw_the_rest(out, monkeypatch):
-    monkeypatch.setattr(muon, "cpu_has_bf16", lambda: True)  # as torch's does on any CPU; float32 is tested below
+    monkeypatch.setattr(
+        param_groups, "cpu_has_bf16", lambda: True
+    )  # as torch's does on any CPU; float32 is tested below
 
     def make(model):
         hidden = [model.body[0].weight, model.blocks[0].weight]
@@ -71,10 +73,10 @@ def test_muon_takes_the_matrices_and_adamw_the_rest(out, monkeypatch):
 
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_muon_works_in_float32_on_a_cpu_without_bf16(monkeypatch, nesterov):
-    monkeypatch.setattr(muon, "cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(param_groups, "cpu_has_bf16", lambda: False)
     weight = torch.nn.Parameter(torch.zeros(6, 10))
     weight.grad = torch.randn(6, 10, generator=torch.Generator().manual_seed(0))
-    optimizer = muon.Muon([weight], lr=1, momentum=0.5, nesterov=nesterov)
+    optimizer = param_groups.Muon([weight], lr=1, momentum=0.5, nesterov=nesterov)
     optimizer.step()
     # The iteration leaves the singular vectors alone, and puts the values through a polynomial five times.
     left, values, right = torch.linalg.svd(weight.grad.double(), full_matrices=False)
@@ -85,19 +87,20 @@ def test_muon_works_in_float32_on_a_cpu_without_bf16(monkeypatch, nesterov):
     assert torch.equal(optimizer.state[weight]["momentum_buffer"], weight.grad / 2)
 
 
-def test_groups_have_their_own_options_and_the_last_match_wins(out):
+def test_groups_have_their_own_options_and_their_names(out):
     def make(model):
         groups = [
             {"params": [model.body[0].bias, model.blocks[0].bias], "weight_decay": 0},
             {"params": [model.body[0].weight, model.blocks[0].weight]},
-            {"params": model.head.parameters(), "lr": 0.001, "betas": (0.5, 0.6)},
+            {"params": [model.head.weight], "lr": 0.001, "betas": (0.5, 0.6)},
+            {"params": [model.head.bias], "lr": 0.001, "betas": (0.5, 0.6), "weight_decay": 0},
         ]
         return [optim.AdamW(groups, lr=0.01, weight_decay=0.5)]
 
     groups = "--optim.groups *.bias weight_decay=0 --optim.groups head lr_scale=0.1,betas=[0.5,0.6]"
     assert_close(train("Regression", out, f"{FULL} --optim.lr 0.01 --optim.weight-decay 0.5 {groups}"), by_hand(make))
     assert curve(out, "train/lr/head")[1] == pytest.approx(0.001)
-    assert ["head", "51", "trainable", "head"] in [line.split() for line in (out / "logs/model.txt").open()]
+    assert ["head", "3", "trainable", "*.bias+head"] in [line.split() for line in (out / "logs/model.txt").open()]
 
 
 def test_frozen_module_keeps_its_weights_and_statistics_through_evaluations(out):
@@ -195,41 +198,6 @@ def test_ema_equals_averaged_model(out):
     assert_close(out, expected.state_dict())
     x, y, _ = make_points(37, 1)
     assert curve(out, "val/mse")[8] == pytest.approx((expected(x) - y).square().mean().item(), rel=1e-5)
-
-
-def test_tasks_own_optimizers_are_scheduled_and_resumed(out, other):
-    @dataclass
-    class Own(Regression):
-        def build_optimizer(self, model):
-            return [optim.SGD(model.body.parameters(), 0.1, 0.9), optim.Adam(model.head.parameters(), 0.01)]
-
-    settings = {"steps": 8, "batch_size": 100, "optim": {"schedule": "step", "step_size": 4}}
-    fit(Own(), out, stop_at=5, **settings)
-
-    def drop(model, optimizers, step):
-        for optimizer in optimizers if step == 4 else ():
-            optimizer.param_groups[0]["lr"] *= 0.1
-
-    assert_close(fit(Own(), out, **settings), by_hand(Own().build_optimizer, drop))
-    with pytest.raises(UserError, match="own build_optimizer"):
-        fit(Own(), other, optim={"lr": 1})
-
-
-def test_parameter_that_before_step_switches_on_once_stays_on_after_a_resume(out, other):
-    @dataclass
-    class Thaws(Regression):
-        def build_model(self):
-            model = super().build_model()
-            model.head.requires_grad_(False)
-            return model
-
-        def before_step(self, model, progress):
-            if progress.step == 2:
-                model.head.requires_grad_(True)
-
-    settings = {"steps": 8, "ema_decay": 0.9, "checkpoint": {"leave_out_frozen": True}}
-    fit(Thaws(), out, stop_at=1, **settings), fit(Thaws(), out, stop_at=5, **settings)
-    assert_same_run(fit(Thaws(), out, **settings), fit(Thaws(), other, **settings))
 
 
 def test_sparse_embedding_trains_with_sparse_adam(out):

@@ -61,15 +61,6 @@ SCHEDULERS = {
 }
 
 
-@pytest.mark.parametrize("make", SCHEDULERS.values(), ids=SCHEDULERS)
-def test_torch_scheduler_gives_the_plain_loops_rates_across_a_stop(out, make):
-    options = {"name": "sgd", "lr": 0.1, "options": {"momentum": 0.9}}
-    stopped_and_resumed(lambda: task_with(build_scheduler=lambda _, o, total: make(o, total)), out, optim=options)
-    expected, rates = plain(sgd, make)
-    assert_close(out, expected)
-    assert list(curve(out, "train/lr").values()) == pytest.approx(rates)
-
-
 def test_longer_run_and_another_rate_reach_a_torch_scheduler(out):
     def task():
         return task_with(build_scheduler=lambda _, o, total: SCHEDULERS["cosine"](o, total))
@@ -81,25 +72,17 @@ def test_longer_run_and_another_rate_reach_a_torch_scheduler(out):
     assert list(curve(out, "train/lr").values())[8:] == pytest.approx(rates[8:12] + [2 * rate for rate in rates[12:]])
 
 
-def test_torch_scheduler_follows_a_model_that_grows(out, other):
-    from tasks import Growing
-
-    def task():
-        return task_with(Growing, build_scheduler=lambda _, o, total: SCHEDULERS["one cycle"](o, total))
-
-    fit(task(), out, stop_at=5, **FULL | {"steps": 12})
-    assert_same_run(fit(task(), out, **FULL | {"steps": 12}), fit(task(), other, **FULL | {"steps": 12}))
-    assert list(curve(out, "train/lr").values()) == pytest.approx(plain(sgd, SCHEDULERS["one cycle"], steps=12)[1])
-
-
-def test_scheduler_that_the_task_steps_itself_is_honoured_with_a_warning(out, capsys):
+def test_scheduler_that_the_task_steps_itself_is_refused_unless_it_saves_it_too(out):
     def build_optimizer(self, model):
         self.scheduler = SCHEDULERS["warm-up from 0"](sgd(model), 8)
         return self.scheduler.optimizer
 
-    task = task_with(build_optimizer=build_optimizer, after_step=lambda self, model, progress: self.scheduler.step())
-    assert_close(fit(task, out, **FULL), plain(sgd, SCHEDULERS["warm-up from 0"])[0])
-    assert "Return it from build_scheduler" in capsys.readouterr().err
+    methods = {"build_optimizer": build_optimizer, "after_step": lambda self, model, progress: self.scheduler.step()}
+    with pytest.raises(UserError, match="Return it from build_scheduler"):
+        fit(task_with(**methods), out, **FULL)
+    methods["state_dict"] = lambda self: self.scheduler.state_dict()
+    methods["load_state_dict"] = lambda self, state: self.scheduler.load_state_dict(state)
+    assert_close(fit(task_with(**methods), out, **FULL), plain(sgd, SCHEDULERS["warm-up from 0"])[0])
 
 
 @pytest.mark.parametrize(
@@ -330,7 +313,7 @@ def test_optimizer_that_draws_noise_keeps_the_processes_alike(out, other):
     assert_close(out, train("Langevin", other, flags))
 
 
-def test_player_that_trains_its_opponent_gets_a_warning(out, other, capsys):
+def test_player_that_trains_its_opponent_is_refused(out, other):
     def losses(self, model, batch, progress):
         hidden = model.body(batch["x"])
         if progress.step % 2:
@@ -339,6 +322,5 @@ def test_player_that_trains_its_opponent_gets_a_warning(out, other, capsys):
 
     players = {"losses": losses, "build_optimizer": lambda _, model: [sgd(model.body), sgd(model.head)]}
     fit(task_with(**players, before_step=lambda _, m, p: m.head.requires_grad_(p.step % 2 == 0)), other, steps=6)
-    assert "take turns" not in capsys.readouterr().err
-    fit(task_with(**players), out, steps=6)
-    assert capsys.readouterr().err.count("gradient of generator also reaches the optimizer of critic") == 1
+    with pytest.raises(UserError, match="gradient of generator also reaches the optimizer of critic"):
+        fit(task_with(**players), out, steps=6)

@@ -9,7 +9,8 @@ import trimesh
 from accel_train import Mesh, UserError
 from accel_train.recipes.meshes.extraction import extract_mesh
 from accel_train.recipes.meshes.reading import read_mesh
-from accel_train.recipes.meshes.solid import Solid, chamfer
+from accel_train.recipes.meshes.scoring import Cloud, chamfer, surface_scores
+from accel_train.recipes.meshes.solid import Solid
 
 CORNERS = [(x, y, z) for x in (0, 1) for y in (0, 2) for z in (0, 3)]
 QUADS = [(1, 2, 4, 3), (5, 7, 8, 6), (1, 5, 6, 2), (3, 4, 8, 7), (1, 3, 7, 5), (2, 6, 8, 4)]
@@ -42,7 +43,6 @@ def volume(mesh):
         + "l 1 2\nv 99 99 99\n",
         box_obj(quads=[QUADS[0][::-1], *QUADS[1:]]),
         box_obj().encode("utf-8-sig"),
-        box_obj().encode("utf-16"),
         ("# größe\n" + box_obj()).encode("cp1252"),
     ],
 )
@@ -180,3 +180,18 @@ def test_quantised_glb_has_its_scale_and_a_compressed_one_is_refused(tmp_path):
     assert read(tmp_path, "a.glb", glb(tree, blob)).vertices.amax(0).tolist() == pytest.approx([2, 3, 0])
     with pytest.raises(UserError, match="KHR_draco_mesh_compression"):
         read(tmp_path, "a.glb", glb(tree | {"extensionsRequired": ["KHR_draco_mesh_compression"]}, blob))
+
+
+def test_point_cloud_is_a_truth_with_the_f_score_of_what_is_covered(tmp_path):
+    ball = extract_mesh(lambda p: p.norm(dim=1) - 0.5, 64, torch.device("cpu"))
+    points = 0.5 * torch.nn.functional.normalize(torch.randn(60_000, 3, generator=torch.Generator().manual_seed(0)))
+    Mesh(points[points[:, 2] > 0]).save(tmp_path / "half.ply")
+    half = Cloud(read_mesh(tmp_path / "half.ply", "--task.true-mesh", may_be_cloud=True).vertices)
+    scores = surface_scores(ball, half, threshold=0.02)
+    # A band as high as the threshold lies near the rim. A point at the angle a below it is sin(a / 2) away.
+    assert scores["recall"] == 1 and scores["precision"] == pytest.approx(0.52, abs=0.015)
+    assert scores["fscore"] == pytest.approx(2 * 0.52 / 1.52, abs=0.015)
+    angles = torch.linspace(0, torch.pi / 2, 1000)
+    assert scores["chamfer"] == pytest.approx(
+        torch.trapezoid((angles / 2).sin() * angles.cos(), angles).item() / 4, abs=0.004
+    )

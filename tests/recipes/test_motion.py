@@ -79,9 +79,8 @@ def test_forward_kinematics_equal_scipys_for_any_order_joint_by_joint(tmp_path, 
         arm().replace("Frames: 2", "Frames: 1").replace("\n", "\r"),
         arm() + "7 8 9 1",
         arm().replace("rotation", "ROTATION").encode("utf-8-sig"),
-        arm().encode("utf-16"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_bvh_as_tools_write_it(tmp_path, content):
     found = read(tmp_path, content)

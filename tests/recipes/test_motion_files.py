@@ -83,7 +83,7 @@ def recording(tmp_path):
     [
         str.encode,
         lambda text: text.replace(",", ";").replace(".", ",").replace("recording;", "recording,").encode("utf-8-sig"),
-        lambda text: text.partition("\n")[2].upper().replace(",", "\t").replace("\n", "\r\n\r\n").encode("utf-16"),
+        lambda text: text.partition("\n")[2].upper().replace(",", "\t").replace("\n", "\r\n\r\n").encode(),
     ],
 )
 def test_recording_as_spreadsheets_save_it(recording, edit):

@@ -1,6 +1,8 @@
 """`accel-train poses`, on pictures of a textured room whose cameras are known."""
 
 import math
+import shutil
+from pathlib import Path
 
 import av
 import numpy as np
@@ -12,10 +14,13 @@ import torch.nn.functional as F
 from scipy.spatial import procrustes
 
 from accel_train import UserError
+from accel_train.recipes.motion.animate import animate
+from accel_train.recipes.multiview.reconstruct import reconstruct
 from accel_train.recipes.scenes.cameras import look_at
-from accel_train.recipes.scenes.captures import copy_photos, copy_sharp_frames
+from accel_train.recipes.scenes.captures import copy_photos
 from accel_train.recipes.scenes.loading import load_scene
 from accel_train.recipes.scenes.poses import poses
+from accel_train.recipes.scenes.videos import copy_sharp_frames
 
 CAMERAS = [
     look_at(
@@ -92,6 +97,43 @@ def test_photos_without_a_pose_are_named_with_advice(tmp_path, capsys):
     poses(tmp_path, tmp_path / "scene")
     said = capsys.readouterr().out
     assert "5 of 7 images have a pose" in said and "0005-5.png, 0006-6.png" in said and "That is few" in said
+
+
+def test_scene_is_refused_at_every_moment_before_it_is_whole(tmp_path, monkeypatch):
+    for number, camera in enumerate(CAMERAS[:4]):
+        photo(camera).save(tmp_path / f"{number}.png")
+    out, copy, begun = tmp_path / "new" / "scene", shutil.copyfile, []
+
+    def watched_copy(source, target, **options):
+        if out in (target := Path(target)).parents:
+            begun.append(target.name)
+            for part in (b"", Path(source).read_bytes()[:20]):
+                target.write_bytes(part)
+                with pytest.raises(UserError):
+                    load_scene(out, 1, 0)
+        return copy(source, target, **options)
+
+    monkeypatch.setattr(shutil, "copyfile", watched_copy)
+    poses(tmp_path, out)
+    assert {"0000-0.png", "images.bin", "cameras.bin"} <= set(begun)
+    assert len(load_scene(out, 1, 0).train) == 4
+
+
+@pytest.mark.parametrize(
+    ("command", "out", "taken"),
+    [(poses, "a", "a"), (poses, "a", "a/notes"), (animate, "a.bvh", "a.bvh"), (reconstruct, "a.ply", "a.json")],
+)
+@pytest.mark.parametrize("is_link", [False, True])
+def test_commands_write_over_no_file_and_through_no_link(tmp_path, command, out, taken, is_link):
+    PIL.Image.new("RGB", (8, 8)).save(tmp_path / "0.png")
+    (path := tmp_path / taken).parent.mkdir(exist_ok=True)
+    if is_link:
+        path.symlink_to(tmp_path / "absent")
+    else:
+        path.write_text("mine")
+    sources = [tmp_path] if command is poses else [tmp_path, tmp_path]
+    with pytest.raises(UserError, match=r"exists\. Choose"):
+        command(*sources, out=tmp_path / out)
 
 
 def test_capture_that_gives_nothing_leaves_nothing(tmp_path):

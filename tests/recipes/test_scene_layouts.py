@@ -1,19 +1,24 @@
 """Cameras, masks and splits as each tool writes them. A ray is right if it meets the point that its pixel shows."""
 
+import dataclasses
 import json
 import math
+import re
+import subprocess
 
 import numpy as np
 import PIL.Image
 import pycolmap
 import pytest
 import torch
+from launching import fit
 from test_colmap import write_images, write_model
 from test_radiance import write_blender_scene
 from test_scenes import POSE, cameras, intrinsics, write_scene
 
 from accel_train import UserError
 from accel_train.recipes.radiance import Radiance
+from accel_train.recipes.scenes.axes import doubt_axes
 from accel_train.recipes.scenes.loading import load_scene
 from accel_train.recipes.scenes.views import RayDataset
 
@@ -91,7 +96,7 @@ def test_deep_nesting_is_refused(tmp_path):
     [
         lambda text: text.replace("\n\n", "\n").encode(),
         lambda text: text.replace("\n", " \r\n").encode("utf-8-sig"),
-        lambda text: text.replace(" 0.8 ", "\t0.8  ").rstrip().encode("utf-16"),
+        lambda text: text.replace(" 0.8 ", "\t0.8  ").rstrip().encode(),
     ],
 )
 def test_colmap_text_as_editors_leave_it_reads_like_its_binary_twin(tmp_path, edit):
@@ -183,13 +188,58 @@ def test_region_comes_from_the_flag_or_from_neuralangelos_keys(tmp_path):
         assert (bounds.center, bounds.radius) == expected
 
 
-def test_poses_with_the_other_axes_get_a_warning(tmp_path, caplog):
-    path = write_blender_scene(tmp_path) / "transforms_train.json"
-    load_scene(path, 1, 0)
-    assert "other axis convention" not in caplog.text
-    content = json.loads(path.read_text())
-    for frame in content["frames"]:
-        frame["transform_matrix"] = (np.array(frame["transform_matrix"]) * [1, -1, -1, 1]).tolist()
-    path.write_text(json.dumps(content))
-    load_scene(path, 1, 0)
-    assert "other axis convention" in caplog.text
+def flip_axes(folder):
+    for path in folder.glob("transforms*.json"):
+        content = json.loads(path.read_text())
+        for frame in content["frames"]:
+            frame["transform_matrix"] = (np.array(frame["transform_matrix"]) * [1, -1, -1, 1]).tolist()
+        path.write_text(json.dumps(content))
+    return folder
+
+
+def poses_of(task):
+    scene = task.read_scene()[0]
+    return torch.stack([view.camera.T_world_camera for view in (*scene.train, *scene.val, *scene.test)])
+
+
+def test_poses_with_the_other_axes_are_refused_until_the_user_says_which_they_have(tmp_path, out):
+    (folder := tmp_path / "my scene").mkdir()
+    true = poses_of(task := Radiance(data=write_blender_scene(folder)))
+    flip_axes(folder)
+    with pytest.raises(UserError, match="other axis convention") as refusal:
+        fit(task, out, steps=1)
+    to_flip, to_keep = re.findall("`(.*?)`", str(refusal.value))
+    subprocess.run(to_flip, shell=True, check=True)
+    assert torch.equal(poses_of(task), true)
+    subprocess.run(to_keep, shell=True, check=True)
+    assert torch.equal(poses_of(task), true * torch.tensor([1, -1, -1, 1]))
+    (folder / "camera-axes.txt").write_text("opencv")
+    with pytest.raises(UserError, match="standard or flipped"):
+        task.read_scene()
+
+
+def test_stored_weights_go_on_with_flipped_poses_only_if_they_began_on_them(tmp_path):
+    task = Radiance(data=write_blender_scene(tmp_path))
+    sound = [pose.tolist() for pose in task.read_scene()[1]["cameras"]]
+    flip_axes(tmp_path)
+    task.data_info = {"cameras": (torch.tensor(sound) * torch.tensor([1, -1, -1, 1])).tolist()}
+    assert [pose.tolist() for pose in task.read_scene()[1]["cameras"]] == task.data_info["cameras"]
+    task.data_info = {"cameras": sound}
+    with pytest.raises(UserError, match="other axis convention"):
+        task.read_scene()
+
+
+def test_cameras_that_face_the_points_they_see_are_not_doubted(tmp_path):
+    views = load_scene(flip_axes(write_blender_scene(tmp_path)), 1, 0).train
+    for depth, is_doubted in {2: False, -2: True}.items():
+        points = [view.camera.position + depth * view.camera.T_world_camera[:3, 2] for view in views]
+        seeing = [dataclasses.replace(view, points=point[None]) for view, point in zip(views, points, strict=True)]
+        assert bool(doubt_axes(tmp_path, seeing)) == is_doubted
+
+
+@pytest.mark.parametrize("keys", [{"ply_file_path": "absent.ply"}, {"test_filenames": ["images/0.png"]}], ids=str)
+def test_key_whose_files_are_all_missing_is_refused(tmp_path, keys):
+    write_scene(tmp_path, count=5, top={"fl_x": 10} | keys)
+    (tmp_path / "images" / "0.png").unlink()
+    with pytest.raises(UserError, match=f"{next(iter(keys))}.*take that key out"):
+        Radiance(data=tmp_path).read_scene()

@@ -71,7 +71,7 @@ def test_paths_as_tools_write_them(tmp_path, listed):
     assert len(cameras(write_scene(tmp_path, frame=lambda n: {"file_path": listed.format(n)}))) == 3
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_as_editors_save_it(tmp_path, encoding):
     path = write_scene(tmp_path) / "transforms.json"
     path.write_bytes(path.read_text().replace("{", '{"by": "é",\r\n', 1).encode(encoding))

@@ -4,6 +4,7 @@ from dense_splats import assert_like_dense, random_scene
 
 from accel_train.recipes.scenes.views import View
 from accel_train.recipes.splat import kernels, losses, projection
+from accel_train.recipes.splat.cpu.threads import kernel
 from accel_train.runtime.threads import using_threads
 
 
@@ -64,3 +65,9 @@ def test_camera_that_sees_nothing_gives_the_background():
     image = render(splats, camera, 15)[1]
     image.sum().backward()
     assert image[:3].eq(0).all() and image[3].eq(1).all() and splats.means.grad.eq(0).all()
+
+
+def test_kernel_needs_no_folder_for_a_cache():
+    namespace = {}
+    exec(compile("def double(x): return 2 * x", "/nowhere/kernels.py", "exec"), namespace)
+    assert kernel(namespace["double"])(2) == 4

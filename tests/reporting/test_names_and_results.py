@@ -1,6 +1,6 @@
 """Names that researchers give to terms and metrics, and what the results then say."""
 
-import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -42,11 +42,10 @@ def test_loss_term_is_best_when_low_unless_it_is_only_logged(out, weight, best_s
     assert results(out)["best_step"] == best_step
 
 
-def test_unknown_name_of_the_best_gets_a_warning(out, other, capsys):
-    fit(Measured(), other, steps=1, eval={"best": "index", "direction": "min"})
-    assert not capsys.readouterr().err
-    fit(Measured(), out, steps=1, eval={"best": "index"})
-    assert "--eval.direction max" in capsys.readouterr().err
+def test_unknown_name_of_the_best_needs_a_direction(out):
+    with pytest.raises(UserError, match=r"--eval\.direction max"):
+        fit(Measured(), out, steps=1, eval={"best": "index"})
+    assert results(fit(Measured(), out, steps=1, eval={"best": "index", "direction": "min"}))["best_step"] == 1
 
 
 @pytest.mark.parametrize("name", ["lr", "grad_norm", "skipped_steps", "loss"])
@@ -57,32 +56,33 @@ def test_term_that_is_named_like_a_metric_of_the_loop_hides_nothing(out, other, 
 
 
 @pytest.mark.parametrize(
-    ("total", "weight", "is_warned"),
+    ("total", "weights", "is_refused"),
     [
-        (lambda a, b: a + b, 1, True),
-        (lambda a, b: torch.stack([5 * a, 0.1 * b]).sum(), 1, True),
-        (lambda a, b: a.detach() + b.detach(), 1, True),
-        (lambda a, b: a + b, 0, False),
-        (lambda a, b: (a - b).abs(), 1, False),
+        (lambda a, b: a + b, {}, True),
+        (lambda a, b: torch.stack([5 * a, 0.1 * b]).sum(), {}, True),
+        (lambda a, b: a.detach() + b.detach(), {}, True),
+        (lambda a, b: a + b, {"both": 0}, False),
+        (lambda a, b: a + b, {"both": 1}, False),
+        (lambda a, b: a + b, {"camera": 0, "depth": 0}, False),
+        (lambda a, b: (a - b).abs(), {}, False),
     ],
 )
-def test_total_beside_its_parts_gets_one_warning(out, capsys, total, weight, is_warned):
+def test_total_beside_its_parts_is_refused_unless_it_has_a_weight(out, total, weights, is_refused):
     def losses(self, model, batch, progress):
         error = model(batch["x"]) - batch["y"]
         terms = {"camera": error.square().mean(), "depth": error.abs().mean()}
         return terms | {"both": total(*terms.values())}
 
-    fit(task_with(losses=losses), out, steps=3, loss_weights={"both": weight})
-    assert capsys.readouterr().err.count("'both' is a sum of camera, depth") == is_warned
+    with pytest.raises(UserError, match="'both' is a sum of camera, depth") if is_refused else nullcontext():
+        fit(task_with(losses=losses), out, steps=3, loss_weights=weights)
+    assert (out / "results.json").exists() != is_refused
 
 
-def test_term_may_start_late_and_one_that_never_does_is_named(out, other, tmp_path, capsys):
+def test_term_may_start_late_unless_it_looks_like_a_slip(out, other):
     def late(name):
         return with_term(name, lambda terms, progress: terms["mse"].sqrt() if progress.step >= 30 else None)
 
-    assert "train/velocity" in results(fit(late("velocity"), out, steps=32, loss_weights={"velocity": 2, "pace": 2}))
-    never = re.findall(r"the term '(\w+)'.*never came", capsys.readouterr().err)
-    assert never == ["pace"]
+    assert "train/velocity" in results(fit(late("velocity"), out, steps=32, loss_weights={"velocity": 2}))
     with pytest.raises(UserError, match="--loss-schedules mse2 constant,delay"):  # too like a misspelt `mse`
         fit(late("mse2"), other, steps=32, loss_weights={"mse2": 2})
     fit(late("mse2"), other, steps=32, loss_weights={"mse2": 2}, loss_schedules={"mse2": "constant,delay=30"})

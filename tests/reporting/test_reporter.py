@@ -18,6 +18,7 @@ from tasks import Regression
 
 from accel_train import Data, Figure, Image, Mesh, Text, UserError, Video
 from accel_train.commands import report
+from accel_train.reporting.tracker_adapters import Wandb
 
 HOSTILE = "<script>document.title='ran'</script>"
 
@@ -161,7 +162,11 @@ def test_wandb_is_one_run_across_restarts_with_media_and_artifacts(out, tmp_path
     Job(
         "Measured", out, f"{flags} --track.artifacts all", via=[sys.executable], env=env | {"FAULT": "step 9 SIGTERM"}
     ).fail()
-    output = Job("Measured", out, f"{flags} --workers 1", via=[sys.executable], env=env).succeed().output
+    output = (
+        Job("Measured", out, f"{flags} --workers 1 --track.artifacts final", via=[sys.executable], env=env)
+        .succeed()
+        .output
+    )
     assert "tracker wandb failed" not in output
 
     records = [
@@ -202,13 +207,30 @@ def leveldb_log(path):
             record = b""
 
 
-@pytest.mark.parametrize("failing", ["start", "log", "finish"])
-def test_failing_tracker_never_ends_a_run(out, monkeypatch, capsys, failing):
-    from accelerate.tracking import WandBTracker
-
+def test_two_open_runs_have_a_wandb_run_each(tmp_path):
     pytest.importorskip("wandb")
-    for method in ("start", "store_init_configuration", "log", "finish"):
-        monkeypatch.setattr(WandBTracker, method, lambda *_, method=method, **__: 1 / (method != failing))
+    script = (
+        "from launching import steps\n"
+        f"runs = [steps('Regression', '{tmp_path}/' + name, '--steps 3 --track.to wandb') for name in 'ab']\n"
+        "list(zip(*runs, strict=True))"
+    )
+    env = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    env |= {f"WANDB_{kind}_DIR": str(tmp_path / kind) for kind in ("DATA", "CACHE", "CONFIG")}
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT / "tests", env=os.environ | env, check=True)
+    assert [len(list(tmp_path.glob(f"{name}/logs/wandb/offline-*/*.wandb"))) for name in "ab"] == [1, 1]
+
+
+def test_progress_line_shows_each_term(out, capsys):
+    train("TwoTerms", out, "--steps 4 --loss-weights size 0")
+    [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("step 4/4") and "size" in line]
+    assert f"size {curve(out, 'train/size')[4]:.4g}" in line and "mse" in line
+
+
+@pytest.mark.parametrize("failing", ["__init__", "add", "finish"])
+def test_failing_tracker_never_ends_a_run(out, monkeypatch, capsys, failing):
+    pytest.importorskip("wandb")
+    for method in ("__init__", "add", "finish"):
+        monkeypatch.setattr(Wandb, method, lambda *_, method=method: 1 / (method != failing) and None)
     train("Regression", out, "--steps 20 --log.every 1 --track.to wandb --track.artifacts none")
     assert results(out)["step"] == 20 and 1 <= capsys.readouterr().err.count("ZeroDivisionError") <= 5
 

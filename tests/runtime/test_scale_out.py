@@ -105,7 +105,7 @@ def test_sharded_checkpoint_resumes_on_other_process_counts(out, unsharded):
 @pytest.mark.parametrize(
     ("task", "flags", "named"),
     [
-        ("Growing", "--distributed.shard", "before_step replaced grid"),
+        ("Growing", "--distributed.shard", "replaces a parameter (grid)"),
         ("Masked", "--distributed.shard --micro-batch-size 1", "count of 0"),
         ("Regression", "--distributed.shard --precision fp16", "--precision fp16"),
         ("Regression", "--distributed.sync-batch-norm", "needs GPUs"),

@@ -12,7 +12,8 @@ from launching import Job, fit, train, weights
 from tasks import Points, task_with
 
 import accel_train
-from accel_train.runtime import network
+from accel_train import UserError
+from accel_train.runtime.accelerator import interface_to_peers
 from accel_train.runtime.collectives import is_lost_peer
 from accel_train.runtime.threads import share_of_cores
 
@@ -29,7 +30,7 @@ def test_gloo_gets_a_real_interface_when_the_host_name_is_a_loopback_address(mon
     monkeypatch.setattr(socket.socket, "connect", lambda self, address: connect(self, ("127.0.1.1", address[1])))
     for name, value in {"MASTER_ADDR": main, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": local}.items():
         monkeypatch.setenv(name, value)
-    assert network.interface_to_peers() == expected
+    assert interface_to_peers() == expected
 
 
 @pytest.mark.parametrize(
@@ -50,10 +51,10 @@ def test_lost_peer_is_known_from_nccl_too():
     assert is_lost_peer(error) and not is_lost_peer(RuntimeError("Broken pipe"))
 
 
-def test_launchers_accumulation_is_named_unless_it_is_the_runs(out, other, monkeypatch, capsys):
+def test_launchers_accumulation_is_refused_unless_it_is_the_runs(out, other, monkeypatch, capsys):
     monkeypatch.setenv("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "4")
-    train("Regression", out, "--steps 1")
-    assert "gradient_accumulation_steps 4 is not used" in capsys.readouterr().err
+    with pytest.raises(UserError, match="gradient_accumulation_steps 4 is not used"):
+        train("Regression", out, "--steps 1")
     train("Regression", other, "--steps 1 --micro-batches 4")
     assert not capsys.readouterr().err
 

@@ -43,3 +43,11 @@ def test_slow_work_outside_the_steps_does_not_time_out(out, way, rank):
 def test_persistently_slow_process_is_named_once(out):
     output = Job(DIFFERING, out, "--steps 40 --log.every 4", 2, env={"ODD": "slow steps"}).succeed().output
     assert output.count("Process 1 is persistently slow, mostly in computing") == 1
+
+
+def test_evaluation_that_makes_no_progress_is_reported(out):
+    flags = "--steps 1 --eval.batch-size 2 --distributed.timeout-minutes 0.04"
+    job = Job("Measured", out, flags, env={"FAULT": "metrics 5 hang"})
+    job.wait_until(lambda: "the stacks of all its threads" in job.output)
+    job.kill()
+    assert "Warning: Evaluation has finished no batch of the val set" in job.output

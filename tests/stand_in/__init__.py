@@ -2,11 +2,13 @@
 
 After `install()`, torch reports CUDA devices. Mixing devices raises, the device has its own generator and autocast,
 operations without a deterministic form say so, and `waits` counts by line each point where the host would wait for the
-device. It cannot show kernels, streams, NCCL, memory or speed. It stays for the life of its process.
+device. DDP and FSDP take their CUDA paths, on which they rebuild their arguments, and groups of NCCL take no host
+tensors. It cannot show kernels, streams, NCCL, memory or speed. It stays for the life of its process.
 """
 
 import importlib.util
 import os
+import time
 from contextlib import nullcontext
 
 import torch
@@ -49,6 +51,22 @@ class _Stream(torch.cpu.Stream):
         return False
 
 
+class _Event(torch.cpu.Event):
+    def __init__(self, **_):
+        pass
+
+    def record(self, stream=None):
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end.time - self.time)
+
+
+class _Graph:
+    def replay(self):
+        """Nothing: the capture has run the work once."""
+
+
 def _giving(value=None):
     return lambda *_, **__: value
 
@@ -68,13 +86,16 @@ def _replace_cuda(count):
         "get_device_capability": (8, 0),
         "device": nullcontext(),
         "stream": nullcontext(),
-        **dict.fromkeys(("_lazy_init", "set_device", "synchronize", "empty_cache")),
+        "graph": nullcontext(),
+        **dict.fromkeys(("_lazy_init", "set_device", "empty_cache", "reset_peak_memory_stats")),
     }
     vars(torch.cuda).update({name: _giving(value) for name, value in constants.items()})
     vars(torch.cuda).update(
         _initialized=True,
         Stream=_Stream,
-        Event=torch.cpu.Event,
+        synchronize=lambda *_: sides.wait("synchronize"),
+        Event=_Event,
+        CUDAGraph=_Graph,
         manual_seed=generator.manual_seed,
         manual_seed_all=generator.manual_seed,
         get_rng_state=lambda *_: generator.get_state(),
@@ -95,5 +116,17 @@ def _replace_distributed(count):
             raise RuntimeError("CUDA error: invalid device ordinal")
         wrap(self, module, device_ids=device_ids, **options)
 
-    dist.init_process_group = lambda backend=None, **options: start("gloo", **options)
+    def start_on_gloo(backend=None, **options):
+        start("gloo", **options)
+        calls.NCCL_GROUPS.extend([dist.group.WORLD] if backend == "nccl" else [])
+
+    def new_group_on_gloo(ranks=None, timeout=None, backend=None, **options):
+        group = new_group(ranks, timeout, "gloo", **options)
+        inherits = backend is None and dist.group.WORLD in calls.NCCL_GROUPS
+        calls.NCCL_GROUPS.extend([group] if inherits or backend == "nccl" else [])
+        return group
+
+    new_group = dist.new_group
+    dist.init_process_group = start_on_gloo
+    dist.new_group = dist.distributed_c10d.new_group = new_group_on_gloo
     torch.nn.parallel.DistributedDataParallel.__init__ = wrap_on_visible_device

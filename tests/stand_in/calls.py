@@ -22,6 +22,9 @@ def _listed(macro):
 NARROWED, PROMOTED = _listed("LOWER_PRECISION_FP"), _listed("PROMOTE")
 WIDENED = _listed(r"FP32\w*") | {"norm", "cross_entropy", "normalize"}
 
+NCCL_GROUPS = []
+"""The process groups that were made with NCCL alone, or have inherited it. They take no tensor of the host."""
+
 
 class Calls(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -30,7 +33,7 @@ class Calls(TorchFunctionMode):
             return function(*args, **kwargs)
         is_on_gpu = any(side(tensor) == GPU for tensor in tensors_in(args, kwargs))
         is_collective = "distributed_c10d" in (getattr(function, "__module__", None) or "")
-        if is_collective and kwargs.get("group") is None and not is_on_gpu:
+        if is_collective and not is_on_gpu and (kwargs.get("group") or torch.distributed.group.WORLD) in NCCL_GROUPS:
             raise RuntimeError("No backend type associated with device type cpu")
 
         names_device = kwargs.get("device") is not None and name != "to"

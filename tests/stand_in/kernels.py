@@ -36,8 +36,10 @@ class Kernels(TorchDispatchMode):
             wait("copy_")
         elif GPU in sides and operation.namespace == "aten" and name not in COPYING:
             _refuse_mixed_devices(operation, name, args, inputs)
-            if name in WAITING or (name == "repeat_interleave" and kwargs.get("output_size") is None):
+            if name in WAITING:
                 wait(name)
+            if name == "repeat_interleave" and kwargs.get("output_size") is None:
+                wait("repeat_interleave's total"), wait("repeat_interleave's check of the counts")
             is_strict = torch.get_deterministic_debug_mode() == 2
             if is_strict and NOT_DETERMINISTIC.fullmatch(name):
                 raise RuntimeError(f"{name} does not have a deterministic implementation")

@@ -101,7 +101,9 @@ def test_damaged_mirror_falls_back_and_fresh_sets_it_aside(out, other, tmp_path)
     shutil.rmtree(out)
     assert_same_run(train("Regression", out, flags), train("Regression", other, FLAGS))
     train("Regression", out, f"{flags} --fresh --steps 5")
-    assert checkpoints(tmp_path / "mirror") == [5] and list(tmp_path.glob("mirror/set-aside/*/step-00000030"))
+    assert checkpoints(tmp_path / "mirror") == [5] and list(
+        tmp_path.glob("mirror/set-aside/*/checkpoints/step-00000030")
+    )
 
 
 def test_mirror_of_another_run_is_refused(out, other, tmp_path):
@@ -111,7 +113,8 @@ def test_mirror_of_another_run_is_refused(out, other, tmp_path):
     with pytest.raises(UserError, match="holds another run"):
         train("Regression", other, flags)
     train("Regression", other, FLAGS)
-    train("Regression", other, flags)  # finished: it would only bring its mirror up to date
+    with pytest.raises(UserError, match="holds another run"):
+        train("Regression", other, flags)  # finished: it would only bring its mirror up to date
     with pytest.raises(UserError, match="holds another run"):
         train("Regression", tmp_path / "branch", f"{flags} --resume {out}/checkpoints/step-00000025")
     stored = [(folder / "checkpoints/step-00000030/state.json").read_text() for folder in (out, tmp_path / "mirror")]

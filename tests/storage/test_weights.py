@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from launching import TASKS, assert_close, assert_same_run, fit, steps, train, weights
+from launching import TASKS, assert_close, assert_same_run, fit, results, steps, train, weights
 from tasks import Growing, Net, Regression, make_points
 from test_checkpointing import Payload
 from torch import nn
@@ -143,3 +143,19 @@ def test_pickled_code_and_broken_files_are_refused(out, tmp_path):
         with pytest.raises(UserError, match=name):
             train("Regression", out, f"--init-from {tmp_path / name}")
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("key", ["model_ema", "state_dict_ema", "ema"])
+def test_eval_weights_chooses_in_a_foreign_checkpoint_with_an_ema(tmp_path, key):
+    models = {"raw": Net(), "average": Net()}
+    averaged = {f"module.{name}": tensor for name, tensor in models["average"].state_dict().items()}
+    torch.save(
+        {"model": models["raw"].state_dict(), key: averaged | {"n_averaged": torch.tensor(9)}}, tmp_path / "x.pt"
+    )
+    x, y, _ = make_points(37, 1)
+    scores = {name: pytest.approx((model(x) - y).square().mean().item()) for name, model in models.items()}
+    flags = f"--eval-only --init-from {tmp_path}/x.pt --eval.weights"
+    for name, score in scores.items():
+        assert results(train("Regression", tmp_path / name, f"{flags} {name}"))["val/mse"] == score
+    both = results(train("Regression", tmp_path / "both", f"{flags} both"))
+    assert (both["val/mse"], both["val/raw/mse"]) == (scores["average"], scores["raw"])

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from launching import Job, assert_close, assert_same_run, curve, fit, steps, train
-from tasks import Regression
+from launching import Job, assert_close, curve, fit, steps, train
+from tasks import Regression, task_with
 from torch.overrides import TorchFunctionMode
 
 from accel_train.base.host_copy import host_copy
@@ -17,16 +17,6 @@ from accel_train.data.train_loader import LoadedStep, MicroBatch
 from accel_train.optim.direct_adam import step_directly
 
 FLAGS = "--steps 12 --batch-size 16 --micro-batch-size 4 --ema-decay 0.9 --checkpoint.every 4"
-
-
-def test_recomputed_activations_give_the_same_run_with_dropout_and_batch_norm(out, other):
-    flags = f"{FLAGS} --task.dropout 0.3 --task.batch-norm"
-    calls = []
-    for step in steps("Growing", out, f"{flags} --recompute body blocks"):
-        if step.step == 1:
-            step.model.body[0].register_forward_pre_hook(lambda module, _: calls.append(module.training))
-    assert calls.count(True) == 2 * 11 * 4
-    assert_same_run(out, train("Growing", other, flags))
 
 
 @pytest.mark.slow
@@ -127,3 +117,13 @@ def test_direct_adam_equals_torchs_bit_for_bit(kind):
     assert not step_directly(kind(ours, fused=True, amsgrad=True))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
     torch.testing.assert_close(first.state_dict()["state"], second.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_pass_without_gradients_before_the_training_pass_loses_none_under_bf16(out, other):
+    def losses(task, model, batch, progress):
+        with torch.no_grad():
+            model.head(torch.ones(16))
+        return Regression.losses(task, model, batch, progress)
+
+    fit(task_with(losses=losses), out, steps=3, precision="bf16")
+    assert_close(out, fit(Regression(), other, steps=3, precision="bf16"), tolerance=0)

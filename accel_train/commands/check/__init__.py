@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from accel_train.base.errors import counted
 from accel_train.commands.check import probes, runs
 from accel_train.commands.check.findings import Finding, judge_settings
 from accel_train.commands.check.trials import NotDeterministic, Trials
@@ -34,7 +35,9 @@ def check(arguments: list[str]) -> Iterator[Finding]:
         resumed, probed = trials.together((runs.second_half, "resumed"), (probes.probe, "probe"))
         pair = trials.on_two_processes(runs.second_half, "pair")
         outcomes: list[Any] = [stopped, resumed]
-        yield next((o for o in outcomes if isinstance(o, Finding)), None) or runs.judge_resume(whole, resumed, cause)
+        yield next((o for o in outcomes if isinstance(o, Finding)), None) or runs.judge_resume(
+            whole, stopped, resumed, cause
+        )
         yield pair if isinstance(pair, Finding) else runs.judge_process_count(whole, pair)
         yield from [probed] if isinstance(probed, Finding) else probed
         yield from whole.findings
@@ -55,6 +58,7 @@ def main(arguments: list[str]) -> None:
         if finding.fix:
             print(textwrap.indent(f"Fix: {finding.fix}", " " * 8))
     faults, unknown = verdicts.count("FAULT"), verdicts.count("unknown")
-    print(f"{faults or 'No'} fault{'s' * (faults != 1)} found.{f' {unknown} could not be checked.' * bool(unknown)}")
+    summary = f"{counted(faults, 'fault')} found." if faults else "No faults found."
+    print(f"{summary} {unknown} could not be checked." if unknown else summary)
     if faults:
         sys.exit(1)

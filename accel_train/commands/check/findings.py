@@ -20,13 +20,18 @@ class Finding:
     fix: str = ""
 
 
+def fault_of(hazard: hazards.Hazard) -> Finding:
+    return Finding("FAULT", hazard.topic, hazard.text, hazard.fix)
+
+
 class _Collector(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.findings: list[Finding] = []
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.findings.append(Finding("FAULT", *vars(record)["hazard"]))
+        if hazard := vars(record).get("hazard"):
+            self.findings.append(fault_of(hazard))
 
 
 @contextmanager
@@ -43,4 +48,4 @@ def judge_settings(task: Task, config: Config) -> Iterator[Finding]:
     """Those that the short runs have turned off."""
     best = config.eval.best
     if best and config.eval.direction == "auto" and defines(task, "metrics") and not direction_by_name(best):
-        yield Finding("FAULT", *unknown_direction(best))
+        yield fault_of(unknown_direction(best))

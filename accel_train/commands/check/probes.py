@@ -19,16 +19,13 @@ from accel_train.data.train_loader import MicroBatch
 from accel_train.evaluation.inference import inference
 from accel_train.evaluation.measuring import batches_of, measure
 from accel_train.lifecycle.opening import open_run
-from accel_train.model.batch_losses import embed_ahead
 from accel_train.model.building import build_model
-from accel_train.model.forward_pass import prepare_batch
-from accel_train.model.growth import ModelChanges
-from accel_train.model.objective import Objective
-from accel_train.model.weighing import weigh_terms
-from accel_train.optim.clipping import clip_gradients
 from accel_train.optim.closures import Closure
 from accel_train.optim.combined import build_optimizer
 from accel_train.task import Progress, defines
+from accel_train.training.clipping import clip_gradients
+from accel_train.training.growth import ModelChanges
+from accel_train.training.passes import step_passes, unwrapped_objective
 from accel_train.training.step_record import StepRecord
 from accel_train.training.step_result import Outcome
 
@@ -55,18 +52,14 @@ class Learner:
         self.run, self.model, self.progress = run, model, Progress(0, 0.0, 0, run.phase)
         self.changes = ModelChanges(run, model)
         self.changes.before_step(self.progress)
-        self.objective, self.optimizer = Objective(run, model), build_optimizer(run, model)
-        self.batches = run.cleanup.enter_context(closing(run.loader.steps(0, run.accelerator.device)))
+        self.objective, self.optimizer = unwrapped_objective(run, model), build_optimizer(run, model)
+        self.batches = run.cleanup.enter_context(closing(run.loader.steps(0, run.device)))
 
     def compute_gradients(self, micro_batches: list[MicroBatch], progress: Progress) -> Outcome:
         run, record = self.run, StepRecord(self.run)
         self.optimizer.zero_grad()
-        weighings = embed_ahead(run, self.objective, micro_batches, weigh_terms(run, micro_batches, progress), progress)
-        for micro, weighing in zip(micro_batches, weighings, strict=True):
-            batch = prepare_batch(run, micro, progress, keep_original=True)
-            loss, terms = self.objective(batch, progress, weighing)
-            run.accelerator.backward(loss)
-            record.add(micro, batch, weighing, terms)
+        for taken in step_passes(run, self.objective, micro_batches, progress):
+            record.add(taken.micro, taken.batch, taken.weighing, taken.terms)
         return record.read(self.objective, clip_gradients(run, self.optimizer))
 
     def step(self, outcome: Outcome, progress: Progress, warmth: float) -> None:
@@ -106,6 +99,7 @@ def judge_gradients(learner: Learner, real_steps: int) -> Finding:
     for step in sorted({*range(6), real_steps // 2, real_steps // 2 + 1, max(0, real_steps - 2), real_steps - 1}):
         progress = Progress(step, min(1.0, step / real_steps), 0, learner.run.phase)
         if learner.changes.before_step(progress):
+            learner.objective = unwrapped_objective(learner.run, learner.model)
             learner.optimizer.follow_model()
         outcome = learner.compute_gradients(next(learner.batches), progress)
         for name, parameter in named_parameters(learner.model).items():

@@ -18,14 +18,18 @@ from accel_train.base.seeding import seed_generators
 from accel_train.base.torch_private import is_batch_norm
 from accel_train.commands.check.findings import Finding, hazards_as_faults
 from accel_train.commands.check.trials import STEPS, Subject
+from accel_train.config.feedback import Feedback
 from accel_train.config.task_lookup import copied_loop
+from accel_train.context import Run
+from accel_train.lifecycle.comparison import EXACT, first_difference
 from accel_train.loop import train
-from accel_train.model.forward_pass import check_terms
 from accel_train.reporting.history import read_records
 from accel_train.storage import layout
+from accel_train.storage.notes import StepNote
 from accel_train.storage.weight_sources import newest_checkpoint
 from accel_train.storage.weights import load_tensors, model_tensors
-from accel_train.task import Progress, Task, defines
+from accel_train.task import Progress, Task
+from accel_train.training.passes import all_terms
 
 
 @dataclass
@@ -35,6 +39,8 @@ class Trained:
     """As arrays: a tensor in a pipe would need its sender to stay alive."""
     parameters: list[str] = field(default_factory=list)
     has_batch_norm: bool = False
+    steps: list[StepNote] = field(default_factory=list)
+    """Those of its last launch."""
     suspects: list[str] = field(default_factory=list)
     hazards: list[Finding] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
@@ -62,13 +68,24 @@ def _trained(subject: Subject, model: nn.Module, hazards: list[Finding]) -> Trai
     has_batch_norm = any(is_batch_norm(m) and m.training for m in model.modules())
     names = [name for name, tensor in model_tensors(model).items() if isinstance(tensor, nn.Parameter)]
     return Trained(
-        [math.nan if loss is None else loss for loss in losses], weights, names, has_batch_norm, hazards=hazards
+        [math.nan if loss is None else loss for loss in losses],
+        weights,
+        names,
+        has_batch_norm,
+        _feedback(subject).steps,
+        hazards=hazards,
     )
 
 
-def first_half(subject: Subject) -> None:
+def _feedback(subject: Subject) -> Feedback:
+    assert subject.config._call.feedback
+    return subject.config._call.feedback
+
+
+def first_half(subject: Subject) -> list[StepNote]:
     for _ in _steps(subject, STEPS // 2):
         pass
+    return _feedback(subject).steps
 
 
 def second_half(subject: Subject) -> Trained:
@@ -85,11 +102,11 @@ def uninterrupted(subject: Subject) -> Trained:
         for step in _steps(subject, STEPS):
             roots = {"train set": data[0].train, "batch sampler": data[0].batch_sampler}
             now = fingerprints(task=task, model=step.model, **roots)
-            before = before or now
+            before, run = before or now, _feedback(subject).run
     assert before
     trained = _trained(subject, step.model, hazards)
     trained.suspects = [path for path, value in now.items() if before.get(path) != value]
-    trained.findings = [_judge_export(subject, fresh_task, step.model, batches[-1], step.progress)]
+    trained.findings = [_judge_export(run, fresh_task, step.model, batches[-1], step.progress)]
     return trained
 
 
@@ -114,25 +131,29 @@ def _differing(first: Trained, second: Trained, tolerance: float) -> list[str]:
     return names or (["the loss"] if differ(first.losses, second.losses) else [])
 
 
-def judge_resume(whole: Trained, resumed: Trained, not_deterministic: str | None) -> Finding:
+def judge_resume(whole: Trained, steps: list[StepNote], resumed: Trained, not_deterministic: str | None) -> Finding:
+    """By the comparison that every resume makes, over all steps. `steps` are those before the stop."""
     if not_deterministic and not _differing(whole, resumed, tolerance=1e-4):
         text = f"{not_deterministic}, so a resume agrees up to rounding only."
         return Finding("unknown", "resume", text)
-    if not _differing(whole, resumed, tolerance=0):
+    pairs = zip(whole.steps, steps + resumed.steps, strict=True)
+    difference = next(filter(None, (first_difference(*pair, EXACT) for pair in pairs)), None)
+    if difference is None:
         return Finding("ok", "resume", "a stopped and resumed run ends on the same weights, bit for bit.")
-    suspects = f" These change during training and are not saved: {shortlist(whole.suspects, 6)}." * bool(
-        whole.suspects
+    suspects = (
+        f" These change during training and are not saved: {shortlist(whole.suspects, 6)}." if whole.suspects else ""
     )
     generators = (
         "Draw from torch's, NumPy's or Python's global generator, which the loop seeds; not from a private one."
     )
-    if not np.array_equal(whole.losses[: STEPS // 2], resumed.losses[: STEPS // 2], equal_nan=True):
-        text = "two launches differ even before the stop, so something is random without a seed."
+    if difference.step <= len(steps):
+        text = f"two launches differ even before the stop, so something is random without a seed: {difference}."
         return Finding(
             "FAULT", "resume", text + suspects, f"{generators} Sort what comes from a set or a folder listing."
         )
+    text = f"a resumed run does not reproduce an uninterrupted one: {difference}. Usual causes: {difference.causes}."
     fix = f"Compute such state from `progress`, make it a buffer, or return it from the task's state_dict. {generators}"
-    return Finding("FAULT", "resume", f"a resumed run ends on other weights than an uninterrupted one.{suspects}", fix)
+    return Finding("FAULT", "resume", text + suspects, fix)
 
 
 def judge_process_count(whole: Trained, pair: Trained) -> Finding:
@@ -147,44 +168,31 @@ def judge_process_count(whole: Trained, pair: Trained) -> Finding:
     return Finding("FAULT", "process count", text, fix)
 
 
-def _terms(task: Task, model: nn.Module, batch: Any, progress: Progress, device: torch.device) -> list[float]:
-    terms: dict[str, Any] = {}
-    with torch.enable_grad():  # a gradient penalty takes derivatives
-        if defines(task, "losses"):
-            terms |= check_terms("losses", task.losses(model, cloned(batch), progress), device)
-        if defines(task, "batch_losses"):
-            terms |= task.batch_losses(model, task.embed(model, cloned(batch), progress), progress)
-    return [float(torch.as_tensor(value).detach()) for value in terms.values()]
-
-
-def _judge_export(subject: Subject, fresh_task: Task, model: nn.Module, batch: Any, progress: Progress) -> Finding:
-    assert subject.config.out
-    task, device, note = subject.task, next(model.parameters()).device, ""
+def _judge_export(run: Run, fresh_task: Task, model: nn.Module, batch: Any, progress: Progress) -> Finding:
+    task, device, note = run.task, run.device, ""
     seed_generators(1234567)  # whatever build_model draws and the file does not hold will differ
     try:
-        reloaded = load_model(subject.config.out, fresh_task, device)
+        reloaded = load_model(run.folder, fresh_task, device)
     except (AttributeError, KeyError, TypeError):
-        reloaded = load_model(subject.config.out, task, device)
+        reloaded = load_model(run.folder, task, device)
         note = " But build_model needs build_data first: pass what it takes through Data(info=...)."
     # With an optimizer that has an evaluation mode, the weights to use are not those that the run has left in place.
-    if checkpoint := newest_checkpoint(subject.config.out):
+    if checkpoint := newest_checkpoint(run.folder):
         load_tensors(model, checkpoint.weights("evaluated"))
     state, values = copy.deepcopy(task.state_dict()), []
     for module in (model.eval(), reloaded, model):
         if state:
             task.load_state_dict(copy.deepcopy(state))
         seed_generators(0, device)
-        values.append(_terms(task, module, batch, progress, device))
+        values.append([term.item() for term in all_terms(run, module, cloned(batch), progress).values()])
     if not np.allclose(values[0], values[2], rtol=1e-6, atol=0, equal_nan=True):
         return Finding("unknown", "export", "the same model gives other outputs on each call, so none can be compared.")
     if np.allclose(values[0], values[1], rtol=1e-6, atol=0, equal_nan=True):
         return Finding("ok", "export", f"the stored weights reload to the same outputs.{note}")
     theirs = fingerprints(model=reloaded)
     suspects = [path for path, value in fingerprints(model=model).items() if theirs.get(path) != value]
-    return Finding(
-        "FAULT",
-        "export",
-        "the stored weights reload to other outputs."
-        + f" These are not in the file: {shortlist(suspects, 6)}." * bool(suspects),
-        "Whatever the model draws at random or training changes must be a parameter or a persistent buffer.",
-    )
+    text = "the stored weights reload to other outputs."
+    if suspects:
+        text += f" These are not in the file: {shortlist(suspects, 6)}."
+    fix = "Whatever the model draws at random or training changes must be a parameter or a persistent buffer."
+    return Finding("FAULT", "export", text, fix)

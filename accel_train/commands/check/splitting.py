@@ -1,7 +1,7 @@
 """Whether the gradient of a batch is that of its parts together."""
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,9 +16,10 @@ from accel_train.context import Run
 from accel_train.data.fetching import fetch, make_batch
 from accel_train.data.train_loader import MicroBatch
 from accel_train.model.buffer_rollback import rolled_back
-from accel_train.model.forward_pass import loss_terms, prepare_batch
-from accel_train.model.weighing import take_counts
 from accel_train.task import Progress
+from accel_train.training.forward_pass import loss_terms, prepare_batch
+from accel_train.training.passes import flat_gradient
+from accel_train.training.weighing import take_counts
 
 TOPIC = "micro-batch size"
 PARTS, BATCHES = 4, 3
@@ -81,8 +82,7 @@ def _terms(run: Run, model: nn.Module, micro: MicroBatch, progress: Progress, se
             losses = loss_terms(run, model, batch, progress)
         for name, value in losses.items():
             if value.requires_grad and run.config.loss_weights.get(name, 1) and counts.get(name, 1):
-                gradients = torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
-                term = Term(value.item(), torch.cat([g.flatten().float() for g in gradients]))
+                term = Term(value.item(), flat_gradient(value, parameters))
                 found[name] = term, counts.get(name, micro.size), name in counts
     return found
 
@@ -91,7 +91,7 @@ def _whole_and_parts(run: Run, number: int) -> tuple[MicroBatch, list[MicroBatch
     task, size = run.task, run.config.batch_size // PARTS
 
     def micro_batch(pieces: list[Any], samples: int) -> MicroBatch:
-        return MicroBatch(0, make_batch(task, pieces), [("train", list(range(samples)))])
+        return MicroBatch(0, make_batch(task, pieces), [("train", list(range(samples)))], samples)
 
     if run.loader.stream is not None:
         stream = itertools.cycle(run.loader.stream)
@@ -102,7 +102,7 @@ def _whole_and_parts(run: Run, number: int) -> tuple[MicroBatch, list[MicroBatch
     if run.loader.lists:  # only the samples of one list are sure to go together
         [draw] = run.loader.draws(0, number)
         size = -(-len(draw.indices) // PARTS)
-        draws = [[replace(draw, indices=draw.indices[n : n + size])] for n in range(0, len(draw.indices), size)]
+        draws = [[draw._replace(indices=draw.indices[n : n + size])] for n in range(0, len(draw.indices), size)]
     else:
         draws = [list(run.loader.sampler.draws((number * PARTS + part) * size, size)) for part in range(PARTS)]
     pieces: list[list[Any]] = []

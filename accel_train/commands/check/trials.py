@@ -3,7 +3,6 @@
 import dataclasses
 import multiprocessing
 import os
-import re
 import socket
 import threading
 import time
@@ -17,11 +16,13 @@ import torch
 from tqdm import tqdm
 
 from accel_train.base.errors import UserError
-from accel_train.commands.check.findings import Finding
+from accel_train.base.hazards import Hazard
+from accel_train.commands.check.findings import Finding, fault_of
 from accel_train.commands.flags import parse_command
-from accel_train.config.layers import NOTHING_ONE_OFF, overlay
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import copied_loop
+from accel_train.config.trial_settings import TRAINING_ONLY, as_trial
+from accel_train.diagnostics.determinism import REFUSED, NotDeterministicError
 from accel_train.task import Task
 from accel_train.workflows.phase_plan import plan_phases
 
@@ -51,31 +52,26 @@ def _subject(arguments: list[str], folder: Path, is_strict: bool) -> Subject:
         first = plan_phases(task, config)[0]
         task, config = first.task, first.config
     batch_size = min(BATCH_SIZE, -(-config.batch_size // 4) * 4)
-    short = {"out": folder, "steps": STEPS, "batch_size": batch_size, "micro_batch_size": None, "micro_batches": 2}
-    short |= {"workers": 0, "precision": "no", "compile": False, "profile": False, "ema_decay": None, **NOTHING_ONE_OFF}
-    short |= {"deterministic": is_strict, "cuda": {"cudnn_benchmark": False, "tf32": False}}
-    short |= {"optim": {"warmup": 2 if config.optim.warmup else 0}, "media": {"samples": 0}, "track": {"to": ()}}
-    short |= {"log": {"every": 1, "gradients_every": None, "gradients_at": None}}
-    samples = min(batch_size, 2 * (config.eval.batch_size or batch_size))
-    short["eval"] = {
-        "every": 10**9,
-        "samples": samples,
-        "at_start": False,
-        "test_every": None,
-        "best": None,
-        "patience": None,
-        "weights": "average",
+    short = {
+        "steps": STEPS,
+        "batch_size": batch_size,
+        "micro_batch_size": None,
+        "micro_batches": 2,
+        "workers": 0,
+        "precision": "no",
+        "compile": False,
+        "ema_decay": None,
+        "dry_run": True,
+        "deterministic": is_strict,
+        "cuda": {"cudnn_benchmark": False, "tf32": False},
+        "optim.warmup": 2 if config.optim.warmup else 0,
+        "log.every": 1,
+        "eval": {"every": 10**9, "best": None, "patience": None, "weights": "average"},
+        "eval.samples": min(batch_size, 2 * (config.eval.batch_size or batch_size)),
+        "checkpoint.every": 10**9,
+        "distributed": {"exact_sum": False, "backend": "gloo" if "WORLD_SIZE" in os.environ else None},
     }
-    short["checkpoint"] = {"every": 10**9, "never": False, "remote": None}
-    short["distributed"] = {
-        "shard": False,
-        "exact_sum": False,
-        "backend": "gloo" if "WORLD_SIZE" in os.environ else None,
-    }
-    # Six steps cannot tell a misspelt term from a late one: as in a dry run, that is only a warning.
-    return Subject(
-        task, dataclasses.replace(overlay(config, short), dry_run=True, _is_trial=True), config.steps or 1000
-    )
+    return Subject(task, as_trial(config, folder, TRAINING_ONLY | short), config.steps or 1000)
 
 
 def _in_child(
@@ -91,12 +87,16 @@ def _in_child(
     torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
     try:
         outcome = trial(_subject(arguments, folder, is_strict and torch.cuda.is_available()))
+    except Hazard as hazard:
+        outcome = fault_of(hazard)
+    except NotDeterministicError as error:
+        outcome = NotDeterministic("unknown", "running", f"{error.operation} has no deterministic form on this device")
     except UserError as error:
         outcome = Finding("FAULT", "running", f"the task is refused. {error}")
     except Exception as error:
-        where = " on two processes" * ("WORLD_SIZE" in env)
+        where = " on two processes" if "WORLD_SIZE" in env else ""
         outcome = Finding("FAULT", "running", f"the task raises{where}:\n{traceback.format_exc()}")
-        if found := re.match(r"(\S+).* does not have a deterministic implementation", str(error)):
+        if found := REFUSED.match(str(error)):  # outside a run
             outcome = NotDeterministic("unknown", "running", f"{found[1]} has no deterministic form on this device")
     pipe.send(outcome)
     os._exit(0)

@@ -1,6 +1,5 @@
 """`accel-train replay RUN --step N`: rebuild the moment before a step on one process, and examine that step."""
 
-import dataclasses
 import pdb
 import tempfile
 from pathlib import Path
@@ -15,12 +14,13 @@ from accel_train.commands.replay.rebuilding import compare_with_log, find_start,
 from accel_train.lifecycle.opening import open_run
 from accel_train.lifecycle.process_state import load_process_state
 from accel_train.model.building import build_model
-from accel_train.model.forward_pass import prepare_batch
 from accel_train.runtime.threads import using_threads
+from accel_train.storage import layout, own_files
 from accel_train.storage.checkpoints import PROCESSES
 from accel_train.storage.plain_pickles import load_pickle
-from accel_train.storage.weights import model_tensors, save_weights
+from accel_train.storage.weights import model_tensors, write_tensors
 from accel_train.task import defines
+from accel_train.training.forward_pass import prepare_batch
 
 
 def replay(run: Path, /, step: int, task: str | None = None, save: Path | None = None, debug: bool = False) -> None:
@@ -46,8 +46,10 @@ def replay(run: Path, /, step: int, task: str | None = None, save: Path | None =
             )
         with using_threads(start.threads):
             run_until(start, step - 1)
+            if start.config._call.feedback and (verdict := start.config._call.feedback.verdict):
+                print(verdict)
             print(compare_with_log(run, Path(scratch), start.step, step - 1))
-            with open_run(start.task, dataclasses.replace(start.config, workers=0)) as opened:
+            with open_run(start.task, start.config) as opened:
                 if (reached := opened.state.logged_step) != step - 1:
                     raise UserError(
                         f"The replay ended at step {reached}, by the clock or an early stop. Name an earlier --step."
@@ -67,7 +69,8 @@ def replay(run: Path, /, step: int, task: str | None = None, save: Path | None =
 def _save(examination: Examination, folder: Path) -> None:
     run, model = examination.run, examination.model
     tensors = {name: host_copy(tensor) for name, tensor in model_tensors(model).items()}
-    save_weights(tensors, folder / "model.safetensors", run.weights_info(model, {}))
+    with own_files.creating(folder / layout.MODEL) as partial:
+        write_tensors(tensors, partial, run.weights_info(model, {}))
     for micro in examination.micro_batches:
         batch = prepare_batch(run, micro, run.progress, keep_original=True)
         torch.save(batch, folder / f"micro-batch-{micro.number}.pt")

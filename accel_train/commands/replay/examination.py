@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from typing import Any
 
 import torch
@@ -16,17 +16,16 @@ from accel_train.base.torch_private import is_batch_norm
 from accel_train.commands.replay.module_watch import ModuleWatch, is_finite
 from accel_train.context import Run
 from accel_train.data.train_loader import MicroBatch
-from accel_train.model.batch_losses import embed_ahead
 from accel_train.model.buffer_rollback import rolled_back
-from accel_train.model.forward_pass import loss_terms, prepare_batch
-from accel_train.model.growth import ModelChanges
 from accel_train.model.modes import set_modes
-from accel_train.model.objective import Objective
-from accel_train.model.weighing import loss_weights, take_counts, weigh_terms, weighted_sum
-from accel_train.storage.checkpoints import SCALER
+from accel_train.storage.checkpoints import PROCESSES, SCALER
 from accel_train.storage.plain_pickles import load_pickle
 from accel_train.task import defines
+from accel_train.training.forward_pass import loss_terms, prepare_batch
+from accel_train.training.growth import ModelChanges
 from accel_train.training.guard import name_samples
+from accel_train.training.passes import step_passes, unwrapped_objective
+from accel_train.training.weighing import loss_weights, take_counts, weighted_sum
 
 MOST_BLAMED, MOST_TRIALS, MOST_GRADIENTS = 5, 200, 5
 
@@ -34,40 +33,37 @@ MOST_BLAMED, MOST_TRIALS, MOST_GRADIENTS = 5, 200, 5
 class Examination:
     def __init__(self, run: Run, model: nn.Module) -> None:
         self.run, self.model = run, model
-        with closing(run.loader.steps(run.state.step, run.accelerator.device)) as steps:
-            self.micro_batches = next(steps)
         ModelChanges(run, model).before_step(run.progress)
+        with closing(run.loader.steps(run.state.step, run.device)) as steps:
+            self.micro_batches = next(steps)
         self.suspect = self.micro_batches[0]
         """The micro-batch with the worst loss or gradient, once `lines` has run."""
 
     def lines(self, processes: int) -> Iterator[str]:
-        run, scores, watches = self.run, [], []
-        ahead, scale = ModuleWatch(self.model), _loss_scale(run)
+        run, scores, scale = self.run, [], _loss_scale(self.run)
+        watches: list[ModuleWatch] = []
         yield f"\nStep {run.state.logged_step + 1}:"
-        if processes > 1 and run.loader.stream is not None and hasattr(run.loader.stream, "shard"):
+        if processes > 1 and (run.loader.splits_itself or hasattr(run.loader.stream, "shard")):
             yield "  The stream shards itself, so on one process it gives other samples than the run had."
-        objective, totals = Objective(run, self.model), dict[str, Any]()
+        objective, totals = unwrapped_objective(run, self.model), dict[str, Any]()
+
+        def watched() -> AbstractContextManager[None]:
+            watches.append(ModuleWatch(self.model))
+            return watches[-1].watching()
+
         with rolled_back(run.task, self.model):
-            weighings = weigh_terms(run, self.micro_batches, run.progress)
-            with ahead.watching(), run.accelerator.autocast():
-                weighings = embed_ahead(run, objective, self.micro_batches, weighings, run.progress)
-            for micro, weighing in zip(self.micro_batches, weighings, strict=True):
-                batch = prepare_batch(run, micro, run.progress, keep_original=True)
-                watches.append(watch := ModuleWatch(self.model))
-                with watch.watching():
-                    with run.accelerator.autocast():
-                        loss, terms = objective(batch, run.progress, weighing)
-                    (loss * scale / len(weighings)).backward()
+            passes = step_passes(run, objective, self.micro_batches, run.progress, scale, watched)
+            for micro, _, _, loss, terms in passes:
                 gradients = {name: gradient / scale for name, gradient in self._take_gradients().items()}
                 totals |= {name: totals.get(name, 0) + gradient for name, gradient in gradients.items()}
                 scores.append(_score(loss, gradients))
-                place = f" on process {micro.number * processes // len(weighings)}" if processes > 1 else ""
+                place = f" on process {micro.number * processes // len(self.micro_batches)}" if processes > 1 else ""
                 values = "  ".join(f"{name} {value.item():.5g}" for name, value in terms.items())
                 yield f"  micro-batch {micro.number}{place}: {values}; {name_samples([micro], limit=16)}"
 
         self.suspect = self.micro_batches[scores.index(max(scores))]
         if max(scores) == math.inf:
-            watch = watches[scores.index(math.inf)]
+            ahead, watch = watches[0], watches[1 + scores.index(math.inf)]
             if scale != 1:
                 yield f"The backward pass has fp16's loss scale of {scale:g}, as the run's had."
             fault = ahead.output or watch.output or watch.gradient
@@ -102,7 +98,8 @@ class Examination:
             return f"Samples with the largest gradients, in micro-batch {self.suspect.number}: {named}."
         if not found:
             return "No single sample is to blame: alone, each is finite."
-        return f"To blame: {shortlist(sample for _, sample in found)}{' and maybe more' * (len(found) >= MOST_BLAMED)}."
+        more = " and maybe more" if len(found) >= MOST_BLAMED else ""
+        return f"To blame: {shortlist(sample for _, sample in found)}{more}."
 
     def _worst_samples(self, micro: MicroBatch, is_by_size: bool) -> Iterator[tuple[float, str]]:
         """Halve the worst part again and again, so that a batch of thousands takes a few dozen passes."""
@@ -136,7 +133,7 @@ class Examination:
             if defines(run.task, "embed") and not is_finite(run.task.embed(self.model, cloned(batch), run.progress)):
                 return math.inf
             terms = loss_terms(run, self.model, cloned(batch), run.progress)
-            loss = weighted_sum(terms, lambda name: weights.get(name, 1.0) * bool(counts.get(name, 1)))
+            loss = weighted_sum(terms, lambda name: weights.get(name, 1.0) if counts.get(name, 1) else 0.0)
             if loss is not None and loss.requires_grad:
                 loss.backward()
         return 0.0 if loss is None else _score(loss, self._take_gradients())
@@ -146,7 +143,9 @@ def _loss_scale(run: Run) -> float:
     if run.accelerator.scaler is None:
         return 1.0
     stored = run.checkpoint and run.checkpoint.path / SCALER
-    return float(load_pickle(stored)["scale"]) if stored and stored.exists() else run.accelerator.scaler.get_scale()
+    if not (stored and stored.exists()):
+        return run.accelerator.scaler.get_scale()
+    return float(load_pickle(stored)["scale"]) * len(load_pickle(stored.with_name(PROCESSES)))
 
 
 def _shapes(batch: Any) -> list[Any]:

@@ -10,27 +10,28 @@ from typing import Any
 import torch
 
 from accel_train.base.errors import UserError
-from accel_train.config.layers import NOTHING_ONE_OFF, build_task, config_class, overlay, read_config_file
-from accel_train.config.schema import Config, Phase
+from accel_train.base.hazards import FIRST_RULES
+from accel_train.config.layers import config_class, overlay, read_config_file
+from accel_train.config.schema import Config, Phase, called
+from accel_train.config.stored_settings import build_stored_task
 from accel_train.config.task_lookup import RECIPES, copied_loop, find_task
+from accel_train.config.trial_settings import TRAINING_ONLY, as_trial
 from accel_train.loop import train
 from accel_train.reporting.history import read_records
 from accel_train.storage import checkpoints as store
 from accel_train.storage import layout
-from accel_train.storage.run_folder import read_record
+from accel_train.storage.notes import note_path
+from accel_train.storage.run_folder import read_hidden_fields, read_record, update_record
 from accel_train.task import Task
 
 COMPARED = ("train/loss", "train/grad_norm")
 ROUNDING = 1e-3
-QUIET: dict[str, Any] = {
-    "checkpoint": {"every": None, "never": False, "keep": 10**6, "keep_every": None, "remote": None},
-    "log": {"level": "warning", "gradients_every": None, "gradients_at": None},
-    "eval": {"at_start": False, "test_every": None},
-    "media": {"samples": 0, "train_every": None},
-    "track": {"to": ()},
-    "optim": {"max_skips": 10**9},
-    "distributed": {"shard": False, "backend": None},
-    "profile": False,
+QUIET: dict[str, Any] = TRAINING_ONLY | {
+    "checkpoint": {"every": None, "keep": 10**6, "keep_every": None},
+    "log.level": "warning",
+    "optim.max_skips": 10**9,
+    "distributed.backend": None,
+    "accept_changes": True,
 }
 
 
@@ -59,15 +60,22 @@ def find_start(top: Path, step: int, reference: str | None, scratch: Path) -> St
 
     checkpoints = [p for p in store.list_checkpoints(folder / layout.CHECKPOINTS) if store.step_of(p.name) < step]
     newest = next((path for path in reversed(checkpoints) if not store.find_damage(path)), None)
-    for path in checkpoints[: checkpoints.index(newest) + 1] if newest else ():  # earlier ones may hold the best model
+    usable = checkpoints[: checkpoints.index(newest) + 1] if newest else []
+    for path in usable:  # earlier ones may hold the best model
         (scratch / layout.CHECKPOINTS).mkdir(exist_ok=True)
         (scratch / layout.CHECKPOINTS / path.name).symlink_to(path.resolve())
+        note_path(scratch / layout.CHECKPOINTS / path.name).symlink_to(note_path(path).resolve())
 
     settings = read_config_file(folder / layout.CONFIG)
     cls = find_task(reference or _task_of(top, settings.pop("recipe"), launch.get("working_folder")))
     settings.pop("recipe", None)
-    task = build_task(cls, settings.pop("task", None) or {})
-    config = overlay(overlay(config_class(copied_loop(cls))(), settings), QUIET)
+    rules = launch.get("rules", FIRST_RULES)
+    task = build_stored_task(cls, settings.pop("task", None) or {}, read_hidden_fields(folder), rules == FIRST_RULES)
+    if not newest:
+        update_record(scratch, rules=rules)
+    config = as_trial(overlay(config_class(copied_loop(cls))(), settings), scratch, QUIET)
+    if first_step and config.init_from:  # the phase before, wherever the run lies now
+        config = dataclasses.replace(config, init_from=top.joinpath(layout.PHASES, *config.init_from.parts[-2:]))
     if not config.eval.best:  # else a schedule may follow it
         config = overlay(config, {"eval": {"every": None}})
     if launch.get("total_steps"):  # the run may have been made longer since
@@ -75,10 +83,9 @@ def find_start(top: Path, step: int, reference: str | None, scratch: Path) -> St
     count = launch.get("micro_batches") or config.micro_batches
     if count or not isinstance(config.micro_batch_size, int):
         config = dataclasses.replace(config, micro_batches=count or launch["processes"], micro_batch_size=None)
-    own = NOTHING_ONE_OFF | {"out": scratch, "accept_changes": True, "_is_trial": True, "_phase": phase}
     start = store.step_of(newest.name) if newest else first_step
     threads = min(launch["threads"], os.cpu_count() or 1) if launch["device"] == "cpu" else torch.get_num_threads()
-    return Start(task, dataclasses.replace(config, **own), start, launch["processes"], threads)
+    return Start(task, called(config, phase=phase), start, launch["processes"], threads)
 
 
 def _phase_of(top: Path, step: int, scratch: Path) -> tuple[Path, Phase | None]:
@@ -86,7 +93,8 @@ def _phase_of(top: Path, step: int, scratch: Path) -> tuple[Path, Phase | None]:
     for name in record.get("phases", []):
         own = read_record(top / layout.PHASES / name)
         if own and step <= (own["last_step"] if own.get("finished") else step):
-            return top / layout.PHASES / name, Phase(name, scratch, record["run_id"], first_step, None, [], {})
+            phase = Phase(name, scratch, record["run_id"], first_step, None, [], True, {}, name != record["phases"][0])
+            return top / layout.PHASES / name, phase
         first_step = own.get("last_step", first_step)
     if record.get("phases"):
         raise UserError(f"{top} has come as far as step {first_step}, so it has no step {step}.")
@@ -126,9 +134,9 @@ def compare_with_log(original: Path, replayed: Path, first: int, last: int) -> s
     for step, key in shared:
         if not math.isclose(theirs[step, key], ours[step, key], rel_tol=ROUNDING):
             return (
-                f"It did not meet the logged values: at step {step}, {key} was {theirs[step, key]:.6g} and is now "
-                f"{ours[step, key]:.6g}. So what follows may not be what the run saw. Causes: changed code or data, "
+                f"It does not reproduce the logged values: at step {step}, {key} was {theirs[step, key]:.6g} and is "
+                f"now {ours[step, key]:.6g}. What follows may not be what the run saw. Causes: changed code or data, "
                 "state that differs by process, a length in minutes, or rounding that has grown."
             )
     how = "exactly" if all(theirs[key] == ours[key] for key in shared) else "up to rounding"
-    return f"It met all {len(shared)} logged values on the way, {how}."
+    return f"It reproduced all {len(shared)} logged values on the way, {how}."

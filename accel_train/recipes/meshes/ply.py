@@ -21,17 +21,28 @@ class Property(NamedTuple):
     """None unless it is a list."""
 
 
-def read_ply(path: Path) -> tuple[Any, Any]:
-    """(V, 3) in float64, and the polygons: an array if all have equally many corners, else a list."""
-    content = read_bytes(path, MOST_MIB, "a mesh")
+def read_elements(path: Path, most_mib: int, what: str) -> tuple[dict[str, dict[str, Any]], str]:
+    """Each element's columns by name, and the header."""
+    content = read_bytes(path, most_mib, what)
     if b"format binary" not in content[:4096]:
-        content = read_text(path, MOST_MIB, "a mesh").encode()
+        content = read_text(path, most_mib, what).encode()
     try:
         elements = _parse(content.removeprefix(b"\xef\xbb\xbf").lstrip())
-        vertices = np.stack([elements["vertex"][axis] for axis in "xyz"], axis=1).astype(np.float64)
     except (ValueError, KeyError, IndexError, TypeError, OverflowError) as error:
         raise UserError(
             f"Cannot read the PLY file {path} ({type(error).__name__}: {error}). Export it again."
+        ) from None
+    return elements, content[: content.find(b"end_header")].decode(errors="replace")
+
+
+def read_ply(path: Path) -> tuple[Any, Any]:
+    """(V, 3) in float64, and the polygons: an array if all have equally many corners, else a list."""
+    elements, _ = read_elements(path, MOST_MIB, "a mesh")
+    try:
+        vertices = np.stack([elements["vertex"][axis] for axis in "xyz"], axis=1).astype(np.float64)
+    except (KeyError, ValueError):
+        raise UserError(
+            f"Cannot read the PLY file {path}: it has no vertices with x, y and z. Export it again."
         ) from None
     faces = elements.get("face", {})
     polygons = faces.get("vertex_indices", faces.get("vertex_index", []))
@@ -45,7 +56,8 @@ def _parse(content: bytes) -> dict[str, dict[str, Any]]:
     if not content.startswith(b"ply") or not end:
         raise ValueError("it has no header")
     kind, layout = "", list[tuple[str, int, list[Property]]]()
-    for keyword, *words in filter(None, map(str.split, content[: end.start()].decode("latin-1").splitlines())):
+    lines = [line.decode(errors="backslashreplace") for line in content[: end.start()].splitlines()]
+    for keyword, *words in filter(None, map(str.split, lines)):
         if keyword == "format":
             kind = words[0]
         elif keyword == "element":

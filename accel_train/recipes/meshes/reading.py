@@ -2,6 +2,7 @@
 
 import io
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from accel_train.recipes.text_files import read_bytes, read_text
 SUFFIXES = (".obj", ".ply", ".stl", ".glb")
 
 
-def read_mesh(path: Path, flag: str) -> Mesh:
+def read_mesh(path: Path, flag: str, may_be_cloud: bool = False) -> Mesh:
+    """A point cloud has no `faces`."""
     path = path.expanduser()
     if not path.is_file() or path.suffix.lower() not in SUFFIXES:
         cause = "is not an OBJ, PLY, STL or GLB file" if path.exists() else "does not exist"
@@ -30,6 +32,8 @@ def read_mesh(path: Path, flag: str) -> Mesh:
         raise
     except Exception as error:  # the library's readers fail in many ways
         raise UserError(f"Cannot read the mesh {path} ({type(error).__name__}: {error}). Export it again.") from None
+    if not len(faces) and may_be_cloud and vertices.ndim == 2 and np.isfinite(vertices).all(1).any():
+        return Mesh(torch.from_numpy(vertices[np.isfinite(vertices).all(1)]))
     if not len(faces):
         raise UserError(f"{path} has no faces. If it is a point cloud, make a mesh of it first.")
     vertices, faces = weld(vertices, faces)
@@ -48,12 +52,11 @@ def _parse(path: Path) -> tuple[Any, Any]:
     if kind == ".glb":
         return parse_glb(content)
     if len(content) != 84 + 50 * int.from_bytes(content[80:84], "little"):  # the length of a binary one
-        content = read_text(path, MOST_MIB, "a mesh").encode()
-    mesh = (
-        import_extra("trimesh", "mesh", "Reading a mesh")
-        .load_scene(io.BytesIO(content), "stl", process=False)
-        .to_mesh()
-    )
+        content = read_text(path, MOST_MIB, "a mesh").replace("\r", "\n").encode()
+    trimesh = import_extra("trimesh", "mesh", "Reading a mesh")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "string or file could not be read")  # NumPy before 2.3 would stop there
+        mesh = trimesh.load_scene(io.BytesIO(content), "stl", process=False).to_mesh()
     return mesh.vertices, mesh.faces
 
 
@@ -65,6 +68,8 @@ def _parse_obj(text: str) -> tuple[Any, Any]:
         kind, *values = line.partition("#")[0].split() or [""]
         if kind == "surf":
             raise ValueError(f"line {number} is a free-form surface, and only polygons are supported")
+        if "\\x" in kind:  # if it is a vertex, passing over it would shift every later index
+            raise ValueError(f"line {number}, {line[:60]!r}, begins with a byte that is not UTF-8")
         try:
             if kind == "v":
                 vertices.append([float(values[axis]) for axis in range(3)])

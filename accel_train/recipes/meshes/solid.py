@@ -10,8 +10,6 @@ from torch import Tensor
 
 from accel_train import Mesh, import_extra
 
-CHAMFER_POINTS = 20_000
-
 
 class Solid:
     def __init__(self, mesh: Mesh) -> None:
@@ -61,11 +59,3 @@ class Solid:
 
 def _array(points: Tensor) -> Any:
     return points.detach().cpu().double().contiguous().numpy()
-
-
-def chamfer(found: Mesh, truth: Solid) -> float:
-    """The mean of the two mean distances from points on one surface to the other surface. NaN without a surface."""
-    if not len(found.vertices):
-        return float("nan")
-    pairs = ((Solid(found), truth), (truth, Solid(found)))
-    return sum(float(target.distance(source.surface_points(CHAMFER_POINTS)).mean()) for source, target in pairs) / 2

@@ -1,5 +1,6 @@
 """`accel-train animate RUN RECORDING`"""
 
+import os
 from pathlib import Path
 
 import tyro
@@ -19,7 +20,7 @@ def animate(run: Path, recording: Path, /, out: Path | None = None) -> None:
         recording: A CSV file like the run's example-recording.csv, of up to an hour and 256 MiB.
         out: The BVH file. None: beside the recording.
     """
-    if (out := out or recording.with_suffix(".bvh")).exists():
+    if os.path.lexists(out := out or recording.with_suffix(".bvh")):
         raise UserError(f"{out} exists. Choose another --out.")
     if not isinstance(model := load_model(run), Poser):
         raise UserError(f"{run} is not a run of the motion recipe.")

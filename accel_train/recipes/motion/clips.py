@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.data_folders import search
 from accel_train.recipes.motion.bvh import Animation, read_bvh
 from accel_train.recipes.motion.irregularities import without_calibration
 from accel_train.recipes.motion.skeleton import Skeleton
@@ -28,11 +29,9 @@ class Clip:
 
 def read_folder(folder: Path, flag: str) -> dict[str, Animation]:
     folder = folder.expanduser()
-    paths = sorted(
-        path for path in folder.rglob("*") if path.suffix.lower() == ".bvh" and not path.name.startswith(".")
-    )
+    paths = [path for path in search(folder) if path.suffix.lower() == ".bvh" and not path.name.startswith(".")]
     if not paths:
-        raise UserError(f"{flag} {folder} is not a folder with .bvh files. Check the path.")
+        raise UserError(f"{flag} {folder} is not a folder with .bvh files, other than a run's own. Check the path.")
     named = {path.relative_to(folder).with_suffix("").as_posix(): read_bvh(path) for path in paths}
     if len(named) < len(paths):
         raise UserError(f"{flag} {folder} has clips whose names differ in the case of .bvh only. Rename one of each.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.data_folders import search
 from accel_train.recipes.image_files import by_number
 from accel_train.recipes.rotations import from_quaternion
 from accel_train.recipes.scenes.frames import ImageFinder
@@ -39,9 +40,10 @@ class Listing:
 
 def find_recordings(root: Path) -> dict[Path, Listing]:
     """By folder, at any depth."""
-    seven_scenes = {path.parent for path in root.rglob("[!.]*.pose.txt")}
-    scannet = {path.parent for path in root.rglob("pose") if (path.parent / "color").is_dir()}
-    tum = {path.parent for path in root.rglob("rgb.txt")}
+    paths = search(root)
+    seven_scenes = {path.parent for path in paths if path.name.endswith(".pose.txt") and not path.name.startswith(".")}
+    scannet = {path.parent for path in paths if path.name == "pose" and (path.parent / "color").is_dir()}
+    tum = {path.parent for path in paths if path.name == "rgb.txt"}
     readers = dict.fromkeys(tum, _list_tum) | dict.fromkeys(scannet, _list_scannet)
     readers |= dict.fromkeys(seven_scenes, _list_seven_scenes)
     return {folder: readers[folder](folder) for folder in sorted(readers, key=lambda f: by_number(f / "frame"))}
@@ -81,7 +83,8 @@ def _list_tum(folder: Path) -> Listing:
 
 
 def _read_timed(path: Path, values: int) -> tuple[np.ndarray, list[list[str]]]:
-    lines = [line.partition("#")[0].strip() for line in read_text(path, 256, "a list of frames").splitlines()]
+    text = read_text(path, 256, "a list of frames", errors="surrogateescape")
+    lines = [line.partition("#")[0].strip() for line in text.splitlines()]
     rows = [re.split(r"[\s,;]+", line, maxsplit=values) for line in lines if line]
     try:
         rows.sort(key=lambda row: float(row[0]))

@@ -1,6 +1,7 @@
 """`accel-train reconstruct RUN IMAGES`"""
 
 import json
+import os
 from pathlib import Path
 
 import torch
@@ -30,7 +31,9 @@ def reconstruct(run: Path, images: Path, /, out: Path = Path("points.ply"), fram
         raise UserError(
             f"Give a folder with images (not {images}?), --frames 1 or more, and --keep above 0 and at most 1."
         )
-    if taken := next((path for path in (out, out.with_suffix(".json")) if path.exists()), None):
+    if not out.name or out.suffix.lower() == ".json":
+        raise UserError(f"--out {out} must name the cloud, like points.ply. The poses go into a JSON file beside it.")
+    if taken := next((path for path in (out, out.with_suffix(".json")) if os.path.lexists(path)), None):
         raise UserError(f"{taken} exists. Choose another --out.")
     if not isinstance(model := load_model(run), GeometryTransformer):
         raise UserError(f"{run} is not a run of the multiview recipe.")

@@ -1,22 +1,63 @@
-"""Notice poses that were written with OpenCV's axes where OpenGL's are meant, or the other way round."""
+"""Poses that were written with OpenCV's axes where OpenGL's are meant, or the other way round."""
 
 import dataclasses
 import math
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel_train import UserError
 from accel_train.recipes.scenes.cameras import Camera
 from accel_train.recipes.scenes.views import View, composite
+from accel_train.recipes.text_files import read_text
 
 PAIRS, SIDE, DEPTHS = 6, 40, 32
 CLEARLY_BETTER = 0.75
 OTHER_AXES = torch.tensor([1.0, -1, -1, 1])
+AXES_FILE = "camera-axes.txt"
 
 
-def fit_other_axes_better(views: Sequence[View]) -> bool:
+def stated_axes(scene: Path) -> Tensor | None:
+    """Factors for the columns of each camera-to-world matrix, if the user has said which axes the poses have."""
+    if not (file := _axes_file(scene)).is_file():
+        return None
+    word = read_text(file, 1, "a word").strip().lower()
+    if word not in ("standard", "flipped"):
+        raise UserError(f"{file} must hold the word standard or flipped, not {word!r:.40}.")
+    return OTHER_AXES if word == "flipped" else torch.ones(4)
+
+
+def doubt_axes(scene: Path, views: Sequence[View]) -> str | None:
+    """What to tell the user if the poses seem flipped. It is a guess, so it turns no camera by itself."""
+    if _face_their_points(views) or not _fit_other_axes_better(views):
+        return None
+    file = shlex.quote(str(_axes_file(scene)))
+    return (
+        f"The photos of {scene} fit each other much better with the other axis convention: transforms.json has "
+        "OpenGL's (y up, z backwards), and COLMAP OpenCV's. To turn each camera's y and z round, run "
+        f"`echo flipped > {file}`. If the poses are right as they are, run `echo standard > {file}`."
+    )
+
+
+def _axes_file(scene: Path) -> Path:
+    return (scene if scene.is_dir() else scene.parent) / AXES_FILE
+
+
+def _face_their_points(views: Sequence[View]) -> bool:
+    """Flipped, a camera would have behind it the sparse points that it is known to see."""
+    depths = [
+        (view.points - view.camera.position) @ view.camera.T_world_camera[:3, 2]
+        for view in views
+        if view.points is not None and len(view.points)
+    ]
+    return bool(depths) and bool(torch.cat(depths).median() > 0)
+
+
+def _fit_other_axes_better(views: Sequence[View]) -> bool:
     """Whether neighbouring photos agree much better, at their best depths, with the y and z axes turned round."""
     positions = torch.stack([view.camera.position for view in views])
     spread, errors = float((positions - positions.mean(0)).norm(dim=1).max()), torch.zeros(2)

@@ -1,6 +1,7 @@
 """Read a COLMAP project: its largest model, and the images that go with it."""
 
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,13 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.data_folders import search
 from accel_train.recipes.image_files import SUFFIXES, inspect_image
 from accel_train.recipes.rotations import from_quaternion
 from accel_train.recipes.scenes.cameras import Camera
 from accel_train.recipes.scenes.colmap_files import PosedImage, read_model
 from accel_train.recipes.scenes.frames import Capture, Frame, ImageFinder, choose_images
+from accel_train.recipes.text_files import iconv_command
 
 log = logging.getLogger(__name__)
 PLACES = ("sparse", "sparse/*", "colmap/sparse", "colmap/sparse/*")
@@ -39,10 +42,12 @@ def find_models(root: Path) -> list[Path]:
 
 
 def read_colmap(root: Path, downscale: float) -> Capture:
-    models = {folder: read_model(folder) for folder in find_models(root)}
+    models = _whole_models(root)
     folder = max(models, key=lambda folder: len(models[folder].images))
     posed, points = sorted(models[folder].images, key=lambda image: image.name), models[folder].points
     images, shrunk = _image_folder(root, downscale)
+    if shrunk > 1 and not any(ImageFinder(images).claim(image.name, may_be_converted=True) for image in posed[:8]):
+        images, shrunk = _image_folder(root, 1)  # LLFF's shrunk copies have other names than COLMAP saw
     finder, frames = ImageFinder(images), []
     for image in posed:
         camera = _camera(image, folder)
@@ -50,6 +55,11 @@ def read_colmap(root: Path, downscale: float) -> Capture:
             file = inspect_image(path, (camera.width, camera.height))
             seen = [points[number] for number in image.point_ids if number in points]
             frames.append(Frame(camera.resized(*file.size), file, _as_tensor(seen), shrunk=shrunk))
+        elif (spelt := os.fsencode(image.name).decode(errors="backslashreplace")) != image.name:
+            raise UserError(
+                f"{folder} names the image {spelt}, which is not UTF-8, and no file in {images} has those bytes. "
+                f"Put a UTF-8 copy in place of images.txt: {iconv_command(folder / 'images.txt', 'WINDOWS-1252')}"
+            )
 
     if not frames:
         raise UserError(f"None of the {len(posed)} posed images of {folder} is in {images}. Put them there.")
@@ -57,10 +67,24 @@ def read_colmap(root: Path, downscale: float) -> Capture:
         log.warning(
             f"{len(posed) - len(frames)} of the {len(posed)} posed images are not in {images}. They are left out."
         )
-    present = sum(path.suffix.lower() in SUFFIXES for path in images.rglob("*"))
+    present = sum(path.suffix.lower() in SUFFIXES for path in search(images))
     choice = f", the largest of {len(models)} models" if len(models) > 1 else ""
     log.info(f"{len(frames)} of the {present} images in {images} have poses in {folder}{choice}.")
     return Capture(frames, points=_as_tensor(list(points.values())))
+
+
+def _whole_models(root: Path) -> dict[Path, Any]:
+    models, errors = {}, []
+    for folder in find_models(root):
+        try:
+            models[folder] = read_model(folder)
+        except UserError as error:
+            errors.append(error)
+    if not models:
+        raise errors[0]
+    for broken in errors:
+        log.warning(f"One of the models in {root} is passed over. {broken}")
+    return models
 
 
 def _as_tensor(points: list[Any]) -> Tensor:

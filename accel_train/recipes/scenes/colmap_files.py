@@ -65,6 +65,8 @@ def _read_binary(folder: Path) -> Model:
 
 def _require_whole_records(folder: Path) -> None:
     """pycolmap reads on past the end of a binary file that is cut short: it then hangs, or makes values up."""
+    if (folder / "cameras.bin").stat().st_size < 8:
+        raise ValueError("cameras.bin is cut short")
     for name, head_bytes, item_bytes in (("images.bin", 64, 24), ("points3D.bin", 43, 8)):
         data, end = (folder / name).read_bytes(), 8
         for _ in range(int.from_bytes(data[:8], "little")):
@@ -107,7 +109,8 @@ def _read_text(folder: Path) -> Model:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    for number, line in enumerate(read_text(path, MOST_MIB, "a text file of COLMAP").splitlines(), 1):
+    text = read_text(path, MOST_MIB, "a text file of COLMAP", errors="surrogateescape")
+    for number, line in enumerate(text.splitlines(), 1):
         if (line := line.strip(" \t\x1a")) and not line.startswith("#"):
             yield number, line
 

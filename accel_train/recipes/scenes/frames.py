@@ -34,6 +34,8 @@ class Capture:
     """The centre and the radius of the subject, if the files state them."""
     is_cut_out: bool = False
     """Its masks are the subject's outlines."""
+    faults: Sequence[str] = ()
+    """As in `Scene`."""
 
 
 def choose_images(project: Path, downscale: float, name: str = "images") -> tuple[Path, int] | None:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
+from accel_train.recipes.data_folders import is_run_folder
 from accel_train.recipes.image_files import list_images, read_rgba, require_room
 from accel_train.recipes.scenes import pose_arrays
-from accel_train.recipes.scenes.axes import fit_other_axes_better
+from accel_train.recipes.scenes.axes import doubt_axes, stated_axes
 from accel_train.recipes.scenes.colmap import find_models, read_colmap
 from accel_train.recipes.scenes.frames import Capture, Frame
 from accel_train.recipes.scenes.masks import MaskFinder, MaskUse, masked
@@ -26,11 +27,16 @@ FAR_FROM_ORIGIN = 300
 
 
 def load_scene(
-    path: Path, downscale: float, val_views: int, test_every: int | None = None, masks: MaskUse = "auto"
+    path: Path,
+    downscale: float,
+    val_views: int,
+    test_every: int | None = None,
+    masks: MaskUse = "auto",
+    knows_mask_suffixes: bool = True,
 ) -> Scene:
     capture = _read_capture(path := path.expanduser(), downscale)
     splits = _split(path, capture, val_views, test_every)
-    origin, finder = _origin(splits[0]), MaskFinder()
+    origin, finder, axes = _origin(splits[0]), MaskFinder(None, knows_mask_suffixes), stated_axes(path)
 
     def size_of(frame: Frame) -> tuple[int, int]:
         shrink = max(1, downscale / frame.shrunk)
@@ -42,6 +48,8 @@ def load_scene(
     def read(frame: Frame) -> View:
         pose = frame.camera.T_world_camera.clone()
         pose[:3, 3] -= origin
+        if axes is not None:
+            pose *= axes
         camera = dataclasses.replace(frame.camera.resized(*size_of(frame)), T_world_camera=pose.float())
         view = View(camera, read_rgba(frame.file, size_of(frame)), moved(frame.points), camera.pixels_with_rays())
         if masks == "off":
@@ -59,7 +67,12 @@ def load_scene(
     _describe(path, train, val, test)
     if origin.any():
         log.info(f"The scene lies far from its origin, so the model counts from {origin.tolist()}.")
-    return Scene(train, val, test, moved(capture.points), capture.region, origin.tolist())
+    faults = list(capture.faults)
+    if strays := finder.describe_strays():
+        faults.append(strays)
+    if axes is None and (doubt := doubt_axes(path, train)):
+        faults.append(doubt)
+    return Scene(train, val, test, moved(capture.points), capture.region, origin.tolist(), faults)
 
 
 def _read_capture(path: Path, downscale: float) -> Capture:
@@ -84,7 +97,7 @@ def _read_capture(path: Path, downscale: float) -> Capture:
             return pose_arrays.read_llff(file, downscale) if file.suffix == ".npy" else pose_arrays.read_dtu(file)
 
     hint = "Give the folder that holds one."
-    if inner := next(path.glob("*/transforms*.json"), None):
+    if inner := next((file for file in path.glob("*/transforms*.json") if not is_run_folder(file.parent)), None):
         hint = f"Did you mean {inner.parent}?"
     elif path.is_file() or list_images(path) or list_images(path / "images"):
         hint = f"Find the poses first: accel-train poses {shlex.quote(str(path))} --out scene"
@@ -118,9 +131,3 @@ def _describe(path: Path, train: list[View], val: list[View], test: list[View]) 
     shares = [1 - float(view.mask.float().mean()) for view in train if view.mask is not None]
     passed = f" Masks or the lens leave {sum(shares) / len(train):.1%} of the pixels out." if shares else ""
     log.info(f"{path}: {len(train)} training, {len(val)} validation and {len(test)} test views.{passed}")
-    if fit_other_axes_better(train):
-        log.warning(
-            f"The photos of {path} fit each other much better with the other axis convention. transforms.json needs "
-            "OpenGL's (y up, z backwards), and COLMAP OpenCV's. Negate the second and third column of each "
-            "camera-to-world matrix."
-        )

@@ -1,5 +1,6 @@
 """What the recipes that learn from posed images have in common."""
 
+import logging
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from accel_train.recipes.scenes.quality import depth_map, heat_map, psnr, ssim
 from accel_train.recipes.scenes.shapes import built_in_scene
 from accel_train.recipes.scenes.views import RayDataset, Rays, Scene, View, composite
 
+log = logging.getLogger(__name__)
 MOST_CAMERAS = 300
 """So many poses are stored with the weights, for the viewer and for videos."""
 
@@ -53,21 +55,37 @@ class SceneTask(Task):
 
     def read_scene(self) -> tuple[Scene, dict[str, Any]]:
         """The views, and what a model must know of them without its data."""
+        # Weights that were trained while masks like a_mask.png were passed over go on without those.
+        knows_suffixes = self.data_info.get("knows_mask_suffixes", not self.data_info)
         if self.data:
-            scene = load_scene(self.data, self.downscale, self.val_views, self.test_every, self.masks)
+            scene = load_scene(self.data, self.downscale, self.val_views, self.test_every, self.masks, knows_suffixes)
         else:
             scene = built_in_scene(self.downscale)
+        cameras = [view.camera for view in scene.train]
+        poses = [camera.T_world_camera[:3] for camera in cameras[:: math.ceil(len(cameras) / MOST_CAMERAS)]]
+        if scene.faults and not self._has_begun_on(poses):
+            raise UserError(" ".join(scene.faults))
+        for fault in scene.faults:
+            log.warning(f"The stored weights were trained on this scene as it is, so the run goes on. {fault}")
         if region := self.region or scene.region:
             region = [value - origin for value, origin in zip(region, (*scene.origin, 0), strict=True)]
-        bounds, cameras = find_bounds(scene.train, scene.points, region), [view.camera for view in scene.train]
+        bounds = find_bounds(scene.train, scene.points, region)
         scales = [c.fx / (c.position - torch.tensor(bounds.center)).norm() for c in cameras]
         return scene, {
             "bounds": bounds,
             "orbit": find_orbit(cameras, bounds.center),
             "pixels_per_unit": torch.stack(scales).median(),
             "origin": scene.origin,
-            "cameras": [camera.T_world_camera[:3] for camera in cameras[:: math.ceil(len(cameras) / MOST_CAMERAS)]],
+            "cameras": poses,
+            "knows_mask_suffixes": knows_suffixes,
         }
+
+    def _has_begun_on(self, poses: list[Tensor]) -> bool:
+        """Whether this launch goes on from weights that were trained on these cameras."""
+        if "cameras" not in self.data_info:  # early runs stored none
+            return bool(self.data_info)
+        stored, found = torch.tensor(self.data_info["cameras"]), torch.stack(poses)
+        return stored.shape == found.shape and torch.allclose(stored, found, atol=1e-4)
 
     @property
     def origin(self) -> Tensor:

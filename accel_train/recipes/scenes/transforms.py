@@ -13,7 +13,7 @@ from accel_train import UserError
 from accel_train.recipes.meshes.ply import read_ply
 from accel_train.recipes.scenes.frames import Capture, Frame, ImageFinder, choose_images
 from accel_train.recipes.scenes.transforms_camera import FrameKeys, read_camera
-from accel_train.recipes.text_files import read_text
+from accel_train.recipes.text_files import not_utf8, read_bytes
 
 log = logging.getLogger(__name__)
 CHANGING_PIXELS = ("white_transparent", "black_transparent", "fisheye_crop_radius")
@@ -52,15 +52,26 @@ def read_transforms(path: Path, downscale: float) -> Capture:
             f"{len(missing)} of the {len(entries)} frames in {path} have no image, such as {missing[0]}. "
             "They are left out."
         )
-    train, val, test = ([frames[n] for n in sorted(own) if n in frames] for own in _splits(path, top, entries))
-    return Capture(train, val, test, _points(path, top), _region(path, top))
+    splits, points, faults = _splits(path, top, entries), _points(path, top), []
+    for key, numbers in zip(("val_filenames", "test_filenames"), splits[1:], strict=True):
+        if numbers and numbers.isdisjoint(frames):
+            faults.append(f'{path}: no image of its "{key}" exists. Put them there, or take that key out.')
+    if top.get("ply_file_path") and points is None:
+        faults.append(
+            f'{path}: its "ply_file_path", {top["ply_file_path"]}, does not exist. Put it there, or take that key out '
+            "to train without sparse points."
+        )
+    train, val, test = ([frames[n] for n in sorted(own) if n in frames] for own in splits)
+    return Capture(train, val, test, points, _region(path, top), faults=faults)
 
 
 def _read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path, 256, "a list of frames"))
+        content = json.loads(read_bytes(path, 256, "a list of frames"))
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a list of frames. Is it the right file?") from None
+    except UnicodeDecodeError as error:
+        raise not_utf8(path, error) from None
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}. Mend that place, or export it again.") from None
     if not isinstance(content, dict) or not isinstance(content.get("frames"), list) or not content["frames"]:
@@ -103,7 +114,6 @@ def _points(path: Path, top: dict[str, Any]) -> Tensor | None:
     if not top.get("ply_file_path"):
         return None
     if not (file := ImageFinder(path.parent).find(str(top["ply_file_path"]))):
-        log.warning(f'{path}: its "ply_file_path" does not exist, so the scene has no sparse points.')
         return None
     vertices = read_ply(file)[0]
     return torch.from_numpy(vertices[np.isfinite(vertices).all(1)])

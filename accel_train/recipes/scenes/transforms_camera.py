@@ -20,7 +20,9 @@ LENS_KEYS = ("k1", "k2", "k3", "k4", "p1", "p2")
 """In the order of nerfstudio's `distortion_params`."""
 OTHER_CAMERAS = ("latlong", "equirectangular", "orthographic", "ftheta_p0", "normal_mts_args")
 """Instant-NGP changes its camera if one of these is there at all."""
-ONLY_IF_ZERO = ("rolling_shutter", "from_mitsuba", "sk_x", "sk_y", "skew", "s1", "s2", "s3", "s4", "sx1", "sy1")
+ONLY_IF_ZERO = ("rolling_shutter", "from_mitsuba", "s1", "s2", "s3", "s4", "sx1", "sy1")
+SKEWS, MOST_SKEWED_PIXELS = ("sk_x", "sk_y", "skew"), 0.02
+"""A factorised projection leaves rounding noise there, which moves no pixel by more."""
 OPENCV_FROM_OPENGL = torch.tensor([1.0, -1.0, -1.0, 1.0])
 
 
@@ -93,6 +95,9 @@ def read_camera(keys: FrameKeys, image: Path, shrunk: float) -> tuple[Camera, Im
     fx, fy = _focal_length(keys, "x", width), _focal_length(keys, "y", height)
     if not (fx or fy):
         raise UserError(f'{keys.where} has no focal length. Give "camera_angle_x" or "fl_x", at the top or in a frame.')
+    for key in SKEWS:
+        if abs(keys.number(key) or 0) * max(width, height) / 2 / (fx or fy) > MOST_SKEWED_PIXELS:
+            raise keys.unsupported(f'"{key}"')
     cx, cy = (extent / 2 if (c := keys.number(key)) is None else c for key, extent in (("cx", width), ("cy", height)))
     if not is_size_stated and (cx > 0.9 * width or cy > 0.9 * height):
         raise UserError(f'{keys.where}: cx and cy do not fit {image}. If it was shrunk, add the full size as "w", "h".')

@@ -30,6 +30,7 @@ class Scene:
     points: Tensor | None = None  # (N, 3), from structure from motion
     region: Sequence[float] | None = None  # the centre and the radius of the subject, if the files state them
     origin: Sequence[float] = (0.0, 0.0, 0.0)  # where all of the above count from, in the files' coordinates
+    faults: Sequence[str] = ()  # why no new run may start on it, each with its remedy
 
 
 @dataclass(frozen=True)

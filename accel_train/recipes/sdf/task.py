@@ -12,7 +12,8 @@ from torch import Tensor
 from accel_train import Data, Media, Mesh, Progress, Task, UserError, Viewpoint
 from accel_train.recipes.meshes.extraction import extract_mesh, in_chunks, in_world
 from accel_train.recipes.meshes.reading import read_mesh
-from accel_train.recipes.meshes.solid import Solid, chamfer
+from accel_train.recipes.meshes.scoring import chamfer
+from accel_train.recipes.meshes.solid import Solid
 from accel_train.recipes.scenes import shapes
 from accel_train.recipes.scenes.cameras import camera_at
 from accel_train.recipes.sdf.data import MARGIN, NearPoints, uniform_blocks

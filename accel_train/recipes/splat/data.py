@@ -2,6 +2,8 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +11,37 @@ import torch.nn.functional as F
 from accel_train.recipes.scenes.cameras import NO_DISTORTION
 from accel_train.recipes.scenes.views import View
 
+LEAST_FREE_SHARE = 2 / 3
+"""Of a GPU's memory. The splats will grow."""
+
 
 @dataclass(frozen=True)
 class Photo:
     number: int
     view: View
+
+    @cached_property
+    def _cache_by_device(self) -> dict[torch.device, "Photo"]:
+        return {}
+
+    def to(self, device: torch.device) -> "Photo":
+        """It stays on a GPU for the next epochs, while most of that one's memory is free."""
+        if self.view.rgba.device == device:
+            return self
+        if (moved := self._cache_by_device.get(device)) is None:
+            moved = Photo(self.number, _on_device(self.view, device))
+            free, total = torch.cuda.mem_get_info(device) if device.type == "cuda" else (0, 1)
+            if free > LEAST_FREE_SHARE * total:
+                self._cache_by_device[device] = moved
+        return moved
+
+
+def _on_device(view: View, device: torch.device) -> View:
+    def move(tensor: Any) -> Any:
+        return None if tensor is None else tensor.to(device, non_blocking=device.type == "cuda")
+
+    camera = dataclasses.replace(view.camera, T_world_camera=move(view.camera.T_world_camera))
+    return View(camera, move(view.rgba), move(view.points), move(view.mask))
 
 
 def undistorted(view: View) -> View:

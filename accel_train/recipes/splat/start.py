@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from accel_train import import_extra
 from accel_train.recipes.scenes.bounds import Bounds
+from accel_train.recipes.scenes.orbit import Orbit
 from accel_train.recipes.scenes.views import RayDataset, View
 from accel_train.recipes.splat.conventions import CONSTANT_HARMONIC
 from accel_train.recipes.splat.projection import Gaussians
@@ -98,3 +101,16 @@ def round_splats(points: Tensor, colors: Tensor, degree: int) -> Gaussians:
         colors=(colors - 0.5) / CONSTANT_HARMONIC,
         harmonics=torch.zeros(len(points), (degree + 1) ** 2 - 1, 3),
     )
+
+
+def info_without_photos(means: Tensor, up: list[float] | None) -> dict[str, Any]:
+    """A `Data.info` for splats from a file alone: an orbit around the densest half of them."""
+    some = means[:: math.ceil(len(means) / 100_000)]
+    middle = some.median(0).values
+    radius = 2 * float((some - middle).norm(dim=1).median()) or 1.0
+    upwards = F.normalize(torch.tensor(up or [0.0, -1.0, 0.0]), dim=0)  # COLMAP's y points down, as its cameras' do
+    level = F.normalize(torch.linalg.cross(upwards, torch.eye(3)[upwards.abs().argmin()]), dim=0)
+    start = 2 * radius * (math.cos(0.4) * level + math.sin(0.4) * upwards)
+    orbit = Orbit([0.0, 0.0, 0.0], upwards.tolist(), start.tolist(), 2 * math.pi, fov_x=1.0, aspect=4 / 3)
+    bounds = Bounds(orbit.center, radius, is_bounded=False)
+    return {"bounds": asdict(bounds), "orbit": asdict(orbit), "origin": middle.tolist(), "photos": 1, "first_splats": 8}

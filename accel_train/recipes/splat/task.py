@@ -1,11 +1,14 @@
 """The `splat` recipe: 3D Gaussian splatting (Kerbl et al., 2023) from posed images."""
 
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from accel_train import Data, Media, Progress, UserError, Video
 from accel_train.recipes.constants import beside
@@ -16,9 +19,11 @@ from accel_train.recipes.splat import kernels
 from accel_train.recipes.splat.data import Photo, undistorted
 from accel_train.recipes.splat.densification import densify
 from accel_train.recipes.splat.model import Splats
-from accel_train.recipes.splat.ply import write_splats
-from accel_train.recipes.splat.start import empty_balls, first_points, round_splats
+from accel_train.recipes.splat.ply import read_splats, write_splats
+from accel_train.recipes.splat.spz import write_spz
+from accel_train.recipes.splat.start import empty_balls, first_points, info_without_photos, round_splats
 
+log = logging.getLogger(__name__)
 FULL_AT, SETTLES_AT = 0.4, 0.55
 """The shares of the run at which the budget is reached, and at which densification ends."""
 RANDOM_UNTIL = 0.15
@@ -85,6 +90,19 @@ class Splat(SceneTask):
         start = round_splats((points - torch.tensor(center)) / unit, colors, self.degree)
         return Splats(start, center, unit, info["photos"], self.exposure)
 
+    def import_weights(self, path: Path) -> dict[str, Tensor]:
+        """Any trainer's splats, in the coordinates of the scene's files."""
+        splats, up = read_splats(path)
+        if not self.data_info:
+            self.data_info.update(info_without_photos(splats.means, up))  # type: ignore[attr-defined]
+        center, unit = self.data_info["bounds"]["center"], math.hypot(*self.data_info["orbit"]["start"])
+        splats = splats._replace(
+            means=((splats.means - self.origin - torch.tensor(center)) / unit).float(),
+            log_scales=splats.log_scales - math.log(unit),
+            harmonics=F.pad(splats.harmonics, (0, 0, 0, (self.degree + 1) ** 2 - 1 - splats.harmonics.shape[1])),
+        )
+        return Splats(splats, center, unit, self.data_info["photos"], self.exposure).state_dict()
+
     def state_dict(self) -> dict[str, Any]:
         return {"epoch_seen": self.epoch_seen}
 
@@ -121,8 +139,12 @@ class Splat(SceneTask):
         return {"splats": len(model)}
 
     def export_files(self, model: Splats, folder: Path) -> dict[str, Media]:
-        write_splats(folder / "splats.ply", model, self.origin)
         orbit = Orbit(**self.data_info["orbit"])
+        write_splats(folder / "splats.ply", model, self.origin, list(orbit.up))
+        try:
+            write_spz(folder / "splats.spz", model, orbit)
+        except UserError as error:
+            log.warning(f"There is no splats.spz. {error}")
         cameras = [orbit.camera(frame / self.turntable_frames, 256) for frame in range(self.turntable_frames)]
         frames = [model.render(camera, self.background).rgb.permute(2, 0, 1) for camera in cameras]
         return {"turntable": Video(torch.stack(frames))} if frames else {}

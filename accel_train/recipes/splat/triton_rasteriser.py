@@ -55,7 +55,7 @@ def _list_by_tile(rows: Tensor, width: int, height: int) -> tuple[Tensor, Tensor
         firsts.append(first)
         extents.append(end - first)
     counts, columns = extents[0] * extents[1] * (rows[:, DEPTH] > 0), math.ceil(width / TILE.value)
-    splats = torch.repeat_interleave(counts)  # waits for the device
+    splats = torch.repeat_interleave(counts, output_size=int(counts.sum()))  # one wait for the device, not two
     within = torch.arange(len(splats), device=rows.device) - (counts.cumsum(0) - counts)[splats]
     tile = (
         (firsts[1][splats] + within // extents[0][splats]) * columns + firsts[0][splats] + within % extents[0][splats]

@@ -1,6 +1,6 @@
 """The `surface` recipe: from posed photos to a mesh, by Neuralangelo's method."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from accel_train import Data, Mesh, Progress, UserError, import_extra
 from accel_train.recipes.meshes.extraction import extract_mesh, in_chunks, in_world
 from accel_train.recipes.meshes.reading import read_mesh
-from accel_train.recipes.meshes.solid import Solid, chamfer
+from accel_train.recipes.meshes.scoring import Cloud, surface_scores
+from accel_train.recipes.meshes.solid import Solid
 from accel_train.recipes.scenes import shapes
 from accel_train.recipes.scenes.bounds import Bounds
 from accel_train.recipes.scenes.hash_grid import HashGrid, geometric_resolutions
@@ -31,7 +32,7 @@ class Surface(SceneTask):
     """A signed distance field from posed photos, and its mesh."""
 
     true_mesh: Path | None = None
-    """A mesh in the scene's coordinates, to report val/chamfer against. The built-in scene has its own."""
+    """A mesh or point cloud in the scene's coordinates, for val/chamfer and val/fscore. The built-in scene has one."""
     levels: int = 6
     """Levels of the hash grid."""
     first_levels: int = 2
@@ -48,9 +49,13 @@ class Surface(SceneTask):
     """Hidden units of the distance and colour networks."""
     mesh_resolution: int = 256
     """Cells along the lattice of the exported mesh."""
+    fscore_distance: float | None = field(default=None, kw_only=True)
+    """Within so many of the scene's units, a point counts as found. None: 1% of the radius of the subject's region."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.fscore_distance is not None and not self.fscore_distance > 0:
+            raise UserError("--task.fscore-distance must be above 0.")
         sizes = [self.first_levels, *self.resolutions, self.channels, self.log2_rows, self.width]
         sizes.append(self.mesh_resolution // 8)
         if min(sizes) < 1 or self.first_levels > self.levels or self.log2_rows > 28 or not 0 < self.growth_share <= 1:
@@ -78,15 +83,32 @@ class Surface(SceneTask):
 
     def build_data(self) -> Data:
         import_extra("skimage.measure", "mesh", "The surface recipe")  # now, not after the training
-        self.truth = Solid(read_mesh(self.true_mesh, "--task.true-mesh")) if self.true_mesh else None
-        if not (self.data or self.true_mesh):
-            self.truth = Solid(extract_mesh(shapes.signed_distance, 256, torch.device("cpu")))
-        return super().build_data()
+        given = read_mesh(self.true_mesh, "--task.true-mesh", may_be_cloud=True) if self.true_mesh else None
+        if not (self.data or given):
+            given = extract_mesh(shapes.signed_distance, 256, torch.device("cpu"))
+        data = super().build_data()
+        self.truth = given and (Solid(given) if given.faces is not None else self._in_region(given.vertices, data))
+        return data
+
+    def _in_region(self, points: Tensor, data: Data) -> Cloud:
+        """A scan takes in the surroundings too, of which the mesh holds nothing."""
+        bounds, origin = data.info["bounds"], torch.tensor(data.info["origin"], dtype=torch.float64)
+        is_inside = (points - origin - torch.tensor(bounds.center)).abs().amax(1) <= bounds.radius
+        if not is_inside.any():
+            raise UserError(
+                f"No point of --task.true-mesh {self.true_mesh} lies in the subject's region. Bring it into the "
+                "coordinates of the cameras."
+            )
+        return Cloud(points[is_inside])
 
     def build_model(self) -> SurfaceModel:
         grid = HashGrid(geometric_resolutions(*self.resolutions, self.levels), self.channels, self.log2_rows)
-        field = DistanceField(grid, self.width)
-        return SurfaceModel(field, self.width, Bounds(**self.data_info["bounds"]), Orbit(**self.data_info["orbit"]))
+        return SurfaceModel(
+            DistanceField(grid, self.width),
+            self.width,
+            Bounds(**self.data_info["bounds"]),
+            Orbit(**self.data_info["orbit"]),
+        )
 
     def before_step(self, model: SurfaceModel, progress: Progress) -> None:
         grown = min(1.0, progress.fraction / self.growth_share)
@@ -106,13 +128,14 @@ class Surface(SceneTask):
 
     def model_metrics(self, model: SurfaceModel) -> dict[str, float]:
         mesh = self._mesh(model)
-        if not len(mesh.vertices):
-            return {"eikonal": float("nan")} | ({"chamfer": float("nan")} if self.truth else {})
-        points = Solid(mesh).surface_points(20_000).float().to(model.cache.device)
-        figures = {"eikonal": float((model.field.probe(points).gradients.norm(dim=1) - 1).square().mean())}
+        scores = {"eikonal": float("nan")}
+        if len(mesh.vertices):
+            points = Solid(mesh).surface_points(20_000).float().to(model.cache.device)
+            scores["eikonal"] = float((model.field.probe(points).gradients.norm(dim=1) - 1).square().mean())
         if self.truth:
-            figures["chamfer"] = chamfer(self._in_world(mesh, model), self.truth)
-        return figures
+            threshold = self.fscore_distance or model.bounds.radius / 100
+            scores |= surface_scores(self._in_world(mesh, model), self.truth, threshold)
+        return scores
 
     def _mesh(self, model: SurfaceModel) -> Mesh:
         return extract_mesh(model.field, self.mesh_resolution, model.cache.device, LEAST_PART)

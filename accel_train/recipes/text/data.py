@@ -16,7 +16,7 @@ MIN_CHARACTERS = 100
 
 
 def read_corpus(path: Path) -> str:
-    text = read_text(path.expanduser(), 256, "a text file")
+    text = read_text(path.expanduser(), 256, "a text file", errors="strict")
     if "\0" in text or len(text) < MIN_CHARACTERS:
         raise UserError(f"--task.data {path} is not text, or has under {MIN_CHARACTERS} characters. Give a UTF-8 file.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

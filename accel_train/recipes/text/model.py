@@ -38,6 +38,7 @@ class GPT(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, len(self.alphabet), bias=False)
         self.head.weight = self.embedding.weight
         nn.init.normal_(self.embedding.weight, std=0.03)
+        self.register_load_state_dict_pre_hook(_keep_own_alphabet)
 
     def token_of(self, code_points: Tensor) -> Tensor:
         tokens = torch.searchsorted(self.alphabet, code_points.contiguous()).clamp(max=len(self.alphabet) - 1)
@@ -51,6 +52,12 @@ class GPT(nn.Module):
         for block in self.blocks:
             x = block(x, cos, sin)
         return self.head(self.norm(x))
+
+
+def _keep_own_alphabet(model: GPT, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Another text's alphabet may have just as many characters, and would then be loaded."""
+    if f"{prefix}alphabet" in state:
+        state[f"{prefix}alphabet"] = model.alphabet
 
 
 @torch.no_grad()

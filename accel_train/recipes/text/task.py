@@ -49,10 +49,13 @@ class LanguageModel(Task):
         text = read_corpus(self.data) if self.data else built_in_text()
         encode = pretrained.encoder(self.pretrained) if self.pretrained else code_points
         train, val = text[: len(text) * 9 // 10], text[len(text) * 9 // 10 :]
+        # Weights that know every character of this text keep their alphabet.
+        stored = self.data_info.get("alphabet", "")
+        alphabet = stored if set(text) <= set(stored) else "".join(sorted(set(text)))
         return Data(
             train=Windows(encode(train), len(train), self.context, stride=1),
             val=Windows(encode(val), len(val), self.context, stride=self.context),  # each token is predicted once
-            info={"alphabet": "".join(sorted(set(text)))},
+            info={} if self.pretrained else {"alphabet": alphabet},
         )
 
     def collate_samples(self, samples: list[Any]) -> dict[str, Tensor]:

@@ -11,10 +11,20 @@ Array = np.ndarray[Any, Any]
 # Not all of fastmath: a NaN must reach the loss, so that its step is skipped.
 OPTIONS: dict[str, Any] = {"fastmath": {"contract", "arcp", "nsz"}, "error_model": "numpy"}
 inlined: Any = numba.njit(forceinline=True, **OPTIONS)
-kernel: Any = numba.njit(cache=True, **OPTIONS)
-parallel_kernel: Any = numba.njit(cache=True, parallel=True, **OPTIONS)
-"""Only for a loop over workers that each call a `kernel`: Numba would rewrite any other code in it."""
 prange: Any = numba.prange
+
+
+def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
+    """Compile it, and keep the result on the disk if Numba finds a folder that it may write to."""
+    try:
+        return numba.njit(cache=True, parallel=parallel, **OPTIONS)(function)
+    except RuntimeError:
+        return numba.njit(parallel=parallel, **OPTIONS)(function)
+
+
+def parallel_kernel(function: Callable[..., Any]) -> Any:
+    """Only for a loop over workers that each call a `kernel`: Numba would rewrite any other code in it."""
+    return kernel(function, parallel=True)
 
 
 def in_parallel(compiled: Callable[..., None], *arguments: Any) -> None:

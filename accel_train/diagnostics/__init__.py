@@ -1,0 +1,1 @@
+"""Warnings and refusals that judge a run from the outside, by the outcome of its steps."""

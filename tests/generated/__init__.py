@@ -1,0 +1,1 @@
+"""Tests that draw their own tasks and settings: see docs/contributing.md."""
