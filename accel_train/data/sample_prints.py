@@ -3,6 +3,7 @@
 Whole numbers, shapes and names must match exactly. Floats and pixels may round differently on another machine.
 """
 
+import dataclasses
 import hashlib
 import time
 from collections.abc import Iterator, Mapping
@@ -107,7 +108,15 @@ def _in_order(value: Any) -> Any:
     """Dicts as sorted pairs: the order of their keys says nothing, and which key has which value does."""
     if isinstance(value, Mapping):
         return [[str(key), _in_order(value[key])] for key in sorted(value, key=str)]
-    return [_in_order(item) for item in value] if type(value) in (list, tuple) else value
+    return [_in_order(item) for item in value] if type(value) in (list, tuple) else _compared_fields(value)
+
+
+def _compared_fields(value: Any) -> Any:
+    """A dataclass as the list of its fields, without those that have `metadata={"fingerprint": False}`."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, Mapping):
+        return value
+    names = [field.name for field in dataclasses.fields(value) if field.metadata.get("fingerprint", True)]
+    return [_compared_fields(getattr(value, name)) for name in names]
 
 
 def _sums(values: Any) -> list[float]:

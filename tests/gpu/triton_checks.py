@@ -14,13 +14,15 @@ sys.path.append(str(Path(__file__).parents[1] / "recipes"))
 from dense_splats import assert_like_dense, random_scene
 
 
-def render(splats, camera, used):
-    footprints = projection.project(splats, camera, used).to("cuda" if torch.cuda.is_available() else "cpu")
+def render(splats, camera, used, is_antialiased):
+    footprints = projection.project(splats, camera, used, is_antialiased).to(
+        "cuda" if torch.cuda.is_available() else "cpu"
+    )
     return footprints, triton_rasteriser.Rasterise.apply(footprints, camera.width, camera.height)
 
 
 if sys.argv[1] == "dense":
-    assert_like_dense(render, *random_scene())
+    assert_like_dense(render, *random_scene(), is_antialiased=True)
 else:
     kinds = dict.fromkeys(("starts", "splats", "places"), "*i64") | {"width": "i32", "height": "i32"}
     for kernel in (triton_rasteriser.blend, triton_rasteriser.blend_backward):

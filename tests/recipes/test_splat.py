@@ -54,7 +54,7 @@ def test_ply_shows_the_same_picture_to_an_independent_reader_and_renderer(traine
     coefficients = torch.cat([numbered("f_dc", 3)[:, None], numbered("f_rest", 45).view(-1, 3, 15).mT], dim=1)
     camera = shapes.built_in_scene(downscale=3).test[1].camera
     shape = columns(*"xyz"), numbered("scale", 3), numbered("rot", 4), columns("opacity")[:, 0]
-    image = dense_render(*shape, coefficients, camera).float()
+    image = dense_render(*shape, coefficients, camera, is_antialiased=True).float()
     assert len(vertices.properties) == 62 and coefficients[:, 9:].abs().max() > 0.01
     expected = (image[:3] + image[3:]).clamp(0, 1).permute(1, 2, 0)
     torch.testing.assert_close(load_model(trained).render(camera).rgb, expected, atol=5e-3, rtol=0)

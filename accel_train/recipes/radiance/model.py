@@ -46,8 +46,7 @@ class RadianceField(nn.Module):
             weights = volume.sample_weights(self._optical_depths(rows, corners), samples.rays, count)
             opacity = volume.sum_by_ray(weights, samples.rays, count)
             distances = paths.distances(samples.rays, samples.marks[:, None])[:, 0] * self.bounds.radius
-            depth = volume.sum_by_ray(weights.detach() * distances, samples.rays, count)
-            depth = depth / opacity.detach().clamp(min=1e-6)
+            depth = volume.sum_by_ray(weights * distances, samples.rays, count) / opacity.clamp(min=1e-6)
             penalties = self._penalties(paths, samples, weights, distances) if self.training else {}
 
             # Features cost most, so faint samples go without: a ray's look is the mean of its stronger ones.
@@ -83,17 +82,23 @@ class RadianceField(nn.Module):
         log_depths = blend(self.grid.log_density, rows, corners)[:, 0] + math.log(step_length(self.grid))
         return log_depths.clamp(max=3).exp()
 
-    @torch.no_grad()
     def _visible_samples(self, origins: Tensor, directions: Tensor) -> tuple[Paths, Samples, Tensor, Tensor]:
         """The samples that light still reaches, with the table rows and weights of their cells' corners."""
         in_cube = (origins - beside(origins, self.bounds.center)) / self.bounds.radius
         paths = Paths(in_cube, directions, self.bounds.is_bounded)
-        samples = march(self.grid, paths, jitter=self.training)
-        rows, corners = self.grid.lookup.corner_rows.index_select(0, samples.cells), corner_weights(samples.fractions)
-        depths = self._optical_depths(rows, corners)
-        is_lit = volume.sum_before(depths, samples.rays, len(origins)) < MAX_OPTICAL_DEPTH
-        lit = (is_lit & (depths > 1e-4)).nonzero()[:, 0]
-        return paths, samples.select(lit), rows.index_select(0, lit), corners.index_select(0, lit)
+        with torch.no_grad():
+            samples = march(self.grid, paths, jitter=self.training)
+            rows = self.grid.lookup.corner_rows.index_select(0, samples.cells)
+            corners = corner_weights(samples.fractions)
+            depths = self._optical_depths(rows, corners)
+            is_lit = volume.sum_before(depths, samples.rays, len(origins)) < MAX_OPTICAL_DEPTH
+            lit = (is_lit & (depths > 1e-4)).nonzero()[:, 0]
+        samples, rows = samples.select(lit), rows.index_select(0, lit)
+        if not (torch.is_grad_enabled() and (origins.requires_grad or directions.requires_grad)):
+            return paths, samples, rows, corners.index_select(0, lit)
+        # Each sample keeps its mark and its cell, and moves with its ray.
+        positions = paths.points(samples.rays, samples.marks[:, None])[:, 0] * (self.grid.lookup.resolution / 2)
+        return paths, samples, rows, corner_weights(samples.fractions + (positions - positions.detach()))
 
     @torch.no_grad()
     def raise_importance(self, importance: Tensor, origins: Tensor, directions: Tensor) -> None:

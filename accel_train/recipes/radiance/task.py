@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_train import Media, Progress, UserError, Video
+from accel_train import Media, Progress, UserError
 from accel_train.recipes.constants import beside
 from accel_train.recipes.radiance.model import RadianceField
 from accel_train.recipes.scenes.bounds import Bounds
@@ -112,7 +112,4 @@ class Radiance(SceneTask):
         return terms | {"rough_density": firmness * rough_density, "rough_features": firmness * rough_features}
 
     def export_files(self, model: RadianceField, folder: Path) -> dict[str, Media]:
-        size = min(256, 2 * int(model.grid.resolution))
-        cameras = [model.orbit.camera(frame / self.turntable_frames, size) for frame in range(self.turntable_frames)]
-        frames = [model.render(camera, self.background).rgb.permute(2, 0, 1) for camera in cameras]
-        return {"turntable": Video(torch.stack(frames))} if frames else {}
+        return self.turntable(model, self.turntable_frames, size=min(256, 2 * int(model.grid.resolution)))

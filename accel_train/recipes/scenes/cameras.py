@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accel_train import Viewpoint
+from accel_train import UserError, Viewpoint
+from accel_train.recipes.constants import beside
+from accel_train.recipes.rotations import from_axis_angle, rotate
 from accel_train.recipes.scenes import lenses
 
 NO_DISTORTION = (0.0,) * 8
@@ -17,6 +19,8 @@ NO_DISTORTION = (0.0,) * 8
 
 @dataclass(frozen=True)
 class Camera:
+    """Its pose, focal lengths and centre may be tensors that need a gradient."""
+
     T_world_camera: Tensor  # (4, 4)
     width: int
     height: int
@@ -27,6 +31,28 @@ class Camera:
     distortion: tuple[float, ...] = NO_DISTORTION
     """OpenCV's k1, k2, p1, p2, k3, k4, k5, k6, and maybe nerfstudio's factor of r⁸. A fisheye's k1 to k4."""
     is_fisheye: bool = False
+
+    def __post_init__(self) -> None:
+        if any(map(_needs_gradient, self.distortion)):
+            raise UserError("A camera's distortion gets no gradient. Detach it, and learn the pose, fx, fy, cx or cy.")
+
+    @property
+    def needs_gradient(self) -> bool:
+        return any(map(_needs_gradient, (self.T_world_camera, self.fx, self.fy, self.cx, self.cy)))
+
+    def intrinsics(self, dtype: torch.dtype) -> Tensor:
+        """fx, fy, cx and cy, beside the pose."""
+        values = self.fx, self.fy, self.cx, self.cy
+        if not any(isinstance(value, Tensor) for value in values):  # in one copy to the device
+            return beside(self.T_world_camera, torch.tensor(values, dtype=dtype))
+        return torch.stack([beside(self.T_world_camera, torch.as_tensor(v, dtype=dtype)).reshape(()) for v in values])
+
+    def moved(self, correction: Tensor) -> "Camera":
+        """Turned about its centre by the rotation vector `correction[:3]`, and shifted by `[3:]`, in world axes."""
+        pose = beside(correction, self.T_world_camera)
+        position, axes = moved_rays(pose[:3, 3], pose[:3, :3].T, correction)
+        upper_rows = torch.cat([axes.T, position[:, None]], dim=1)
+        return dataclasses.replace(self, T_world_camera=torch.cat([upper_rows, pose[3:]]))
 
     def resized(self, width: int, height: int) -> "Camera":
         x, y = width / self.width, height / self.height
@@ -62,7 +88,8 @@ class Camera:
         if self.has_lens:
             is_ahead &= plane.norm(dim=1) <= lenses.reach_of(self.coefficients, self.is_fisheye)[0]
             plane = lenses.distort(plane, plane.new_tensor([self.coefficients]))
-        pixels = plane * plane.new_tensor([self.fx, self.fy]) + plane.new_tensor([self.cx, self.cy])
+        focal, center = self.intrinsics(plane.dtype).split(2)
+        pixels = plane * focal + center
         is_inside = ((pixels >= 0) & (pixels < pixels.new_tensor([self.width, self.height]))).all(1)
         return pixels, is_inside & is_ahead
 
@@ -74,6 +101,16 @@ class Camera:
             (torch.arange(self.height) + 0.5 - self.cy) / self.fy,
         )
         return None if math.hypot(x.abs().max(), y.abs().max()) < reach else torch.hypot(x, y[:, None]) < reach
+
+
+def _needs_gradient(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
+
+
+def moved_rays(origins: Tensor, directions: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
+    """The rays of cameras after `Camera.moved`, for `corrections` (..., 6)."""
+    with torch.autocast(corrections.device.type, enabled=False):  # in 16 bits, a rotation is off by a pixel
+        return origins + corrections[..., 3:], rotate(from_axis_angle(corrections[..., :3]), directions)
 
 
 def look_at(position: Tensor, target: Tensor, up: Tensor, width: int, height: int, fov_x: float) -> Camera:
@@ -96,7 +133,7 @@ class CameraTable:
 
     def __init__(self, cameras: Sequence[Camera]) -> None:
         self.poses = torch.stack([camera.T_world_camera[:3] for camera in cameras])
-        self.intrinsics = self.poses.new_tensor([[c.fx, c.fy, c.cx, c.cy] for c in cameras])
+        self.intrinsics = torch.stack([camera.intrinsics(self.poses.dtype) for camera in cameras])
         self.coefficients = self.poses.new_tensor([camera.coefficients for camera in cameras])
         self.reach = self.poses.new_tensor([lenses.reach_of(c.coefficients, c.is_fisheye)[0] for c in cameras])
         self.widths = self.poses.new_tensor([camera.width for camera in cameras], dtype=torch.long)

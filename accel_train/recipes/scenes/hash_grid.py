@@ -25,7 +25,7 @@ class HashGrid(nn.Module):
 
     def forward(self, points: Tensor, levels: int | None = None) -> Tensor:
         """(N, all levels × channels). Those beyond the first `levels` are 0."""
-        axes = (points.detach().float().T.contiguous() / 2 + 0.5).clamp(0, 1 - 1e-6)
+        axes = (points.float().T.contiguous() / 2 + 0.5).clamp(0, 1 - 1e-6)
         features = [
             self._level(axes, cells, table)
             for cells, table in list(zip(self.resolutions, self.tables, strict=True))[:levels]

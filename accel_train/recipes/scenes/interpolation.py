@@ -21,22 +21,25 @@ class _Blend(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(rows, weights)
+        ctx.save_for_backward(table if ctx.needs_input_grad[2] else None, rows, weights)
         ctx.table_shape = table.shape
-        return F.embedding_bag(rows, table.detach(), per_sample_weights=weights, mode="sum")
+        return F.embedding_bag(rows, table.detach(), per_sample_weights=weights.detach(), mode="sum")
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        (rows, weights), (length, channels) = ctx.saved_tensors, ctx.table_shape
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        (table, rows, weights), (length, channels) = ctx.saved_tensors, ctx.table_shape
+        to_weights = None if table is None else (F.embedding(rows, table) * gradient[:, None]).sum(2)
+        if not ctx.needs_input_grad[0]:
+            return None, None, to_weights
         total, rows = gradient.new_zeros(length, channels), rows.reshape(-1).long()
         if gradient.is_cpu:  # for whole rows it would sort the indices first, which doubles the time
             for channel in range(channels):
                 total[:, channel].scatter_add_(0, rows, (weights * gradient[:, channel, None]).reshape(-1))
         else:
             total.index_add_(0, rows, (weights[:, :, None] * gradient[:, None]).reshape(-1, channels))
-        return total, None, None
+        return total, None, to_weights
 
 
 def blend(table: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """(N, C): the `rows` (N, K) of `table` (V, C), summed with `weights` (N, K). Only the table gets a gradient."""
+    """(N, C): the `rows` (N, K) of `table` (V, C), summed with `weights` (N, K)."""
     return _Blend.apply(table, rows, weights)

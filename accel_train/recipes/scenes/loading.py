@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import shlex
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -37,6 +38,7 @@ def load_scene(
     capture = _read_capture(path := path.expanduser(), downscale)
     splits = _split(path, capture, val_views, test_every)
     origin, finder, axes = _origin(splits[0]), MaskFinder(None, knows_mask_suffixes), stated_axes(path)
+    names = _names(splits)
 
     def size_of(frame: Frame) -> tuple[int, int]:
         shrink = max(1, downscale / frame.shrunk)
@@ -51,7 +53,8 @@ def load_scene(
         if axes is not None:
             pose *= axes
         camera = dataclasses.replace(frame.camera.resized(*size_of(frame)), T_world_camera=pose.float())
-        view = View(camera, read_rgba(frame.file, size_of(frame)), moved(frame.points), camera.pixels_with_rays())
+        rgba = read_rgba(frame.file, size_of(frame))
+        view = View(camera, rgba, moved(frame.points), camera.pixels_with_rays(), names[frame.file.path])
         if masks == "off":
             return view
         frame = dataclasses.replace(frame, mask=frame.mask or finder.beside(frame.file.path))
@@ -118,6 +121,15 @@ def _split(path: Path, capture: Capture, val_views: int, test_every: int | None)
     if len(train) < 2:
         raise UserError(f"{path} has {len(train)} training image, and a scene needs at least two. Add more.")
     return [train, val, test]
+
+
+def _names(splits: list[list[Frame]]) -> dict[Path, str]:
+    """Each photo's file name. If a split has several folders, as a rig's photos do, with the folders that differ."""
+    paths = [frame.file.path for frames in splits for frame in frames]
+    if all(len({frame.file.path.parent for frame in frames}) <= 1 for frames in splits):
+        return {path: path.name for path in paths}
+    common = os.path.commonpath(map(os.path.abspath, paths))
+    return {path: os.path.relpath(path, common) for path in paths}
 
 
 def _origin(frames: list[Frame]) -> Tensor:

@@ -1,10 +1,10 @@
 """What a field shows along rays, and whole images of it."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_train.recipes.scenes.cameras import Camera
 
@@ -22,11 +22,16 @@ class Rendering:
     """While training: loss terms of the samples, as means over the rays."""
 
 
-@torch.no_grad()
-def render_image(model: Callable[[Tensor, Tensor, Tensor], Rendering], camera: Camera, background: Tensor) -> Rendering:
+def gradients_if_asked(model: nn.Module, camera: Camera) -> AbstractContextManager[object]:
+    """A whole picture has gradients in training, or for its camera. Otherwise they would only fill the memory."""
+    return torch.set_grad_enabled(torch.is_grad_enabled() and (model.training or camera.needs_gradient))
+
+
+def render_image(model: nn.Module, camera: Camera, background: Tensor) -> Rendering:
     """(H, W, ...), a chunk of rays at a time, on the device of `background`."""
     origins, directions = (values.to(background.device).split(CHUNK_RAYS) for values in camera.rays())
-    parts = [model(*chunk, background) for chunk in zip(origins, directions, strict=True)]
+    with gradients_if_asked(model, camera):
+        parts = [model(*chunk, background) for chunk in zip(origins, directions, strict=True)]
 
     def joined(name: str) -> Tensor:
         return torch.cat([getattr(part, name) for part in parts]).float().unflatten(0, (camera.height, camera.width))

@@ -60,7 +60,7 @@ def built_in_scene(downscale: float = 1) -> Scene:
         ring = math.sqrt(1 - height**2)
         position = DISTANCE * torch.tensor([ring * math.cos(azimuth), ring * math.sin(azimuth), height])
         camera = look_at(position, torch.zeros(3), torch.tensor([0.0, 0.0, 1.0]), size, size, fov_x=0.72)
-        views.append(View(camera, render(camera)))
+        views.append(View(camera, render(camera), name=f"{number:02d}.png"))
     held_out = views[-4::-6]
     return Scene(
         [view for view in views if not any(view is other for other in held_out)], held_out[::2], held_out[1::2]

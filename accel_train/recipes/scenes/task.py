@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
 import torch
 from torch import Tensor
 
-from accel_train import Data, Image, Media, Task, UserError, Viewpoint
+from accel_train import Data, Image, Media, Task, UserError, Video, Viewpoint
 from accel_train.recipes.scenes.bounds import find_bounds
 from accel_train.recipes.scenes.cameras import camera_at
 from accel_train.recipes.scenes.loading import load_scene
@@ -61,6 +62,8 @@ class SceneTask(Task):
             scene = load_scene(self.data, self.downscale, self.val_views, self.test_every, self.masks, knows_suffixes)
         else:
             scene = built_in_scene(self.downscale)
+        self.photo_names = [view.name for view in scene.train]
+        self.held_out = {"val": scene.val, "test": scene.test}
         cameras = [view.camera for view in scene.train]
         poses = [camera.T_world_camera[:3] for camera in cameras[:: math.ceil(len(cameras) / MOST_CAMERAS)]]
         if scene.faults and not self._has_begun_on(poses):
@@ -77,6 +80,7 @@ class SceneTask(Task):
             "pixels_per_unit": torch.stack(scales).median(),
             "origin": scene.origin,
             "cameras": poses,
+            "photos": len(cameras),
             "knows_mask_suffixes": knows_suffixes,
         }
 
@@ -105,8 +109,8 @@ class SceneTask(Task):
     def _truth(self, view: View) -> Tensor:
         return composite(view.rgba / 255, torch.tensor(self.background, device=view.rgba.device))
 
-    def metrics(self, model: Any, batch: list[View]) -> dict[str, list[Tensor]]:
-        values: dict[str, list[Tensor]] = {"psnr": [], "ssim": []}
+    def metrics(self, model: Any, batch: list[View]) -> dict[str, list[Any]]:
+        values: dict[str, list[Any]] = {"name": [view.name for view in batch], "psnr": [], "ssim": []}
         for view in batch:
             seen, truth = model.render(view.camera, self.background).rgb, self._truth(view)
             errors = (seen - truth).square()
@@ -117,6 +121,21 @@ class SceneTask(Task):
     def predict_outputs(self, model: Any, batch: list[View]) -> dict[str, list[Tensor]]:
         renderings = [model.render(view.camera, self.background) for view in batch]
         return {name: [getattr(rendering, name) for rendering in renderings] for name in ("rgb", "depth", "opacity")}
+
+    def export_evaluation(self, model: Any, folder: Path) -> None:
+        for split, views in self.held_out.items():
+            for view in views:
+                path = folder / "renders" / split / view.name
+                path = path.with_name(f"{path.name}.png") if path.with_suffix(".png").exists() else path
+                path.parent.mkdir(parents=True, exist_ok=True)
+                pixels = model.render(view.camera, self.background).rgb.clamp(0, 1).mul(255).round().byte()
+                PIL.Image.fromarray(pixels.cpu().numpy()).save(path.with_suffix(".png"))
+
+    def turntable(self, model: Any, frames: int, size: int) -> dict[str, Media]:
+        """The closing video, unless it has no frames."""
+        cameras = [Orbit(**self.data_info["orbit"]).camera(frame / frames, size) for frame in range(frames)]
+        pictures = [model.render(camera, self.background).rgb.permute(2, 0, 1) for camera in cameras]
+        return {"turntable": Video(torch.stack(pictures))} if pictures else {}
 
     def visualize(self, model: Any, batch: Rays | list[View]) -> dict[str, Media]:
         pictures: dict[str, Media] = {}

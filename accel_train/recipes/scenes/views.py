@@ -1,13 +1,16 @@
 """Posed images in memory, and their pixels as a dataset of rays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import torch
 from torch import Tensor
 
-from accel_train.recipes.scenes.cameras import Camera, CameraTable
+from accel_train.recipes.scenes.cameras import Camera, CameraTable, moved_rays
+
+NO_DATA = {"fingerprint": False}
+"""Marks a field that only says where a sample is from. Stored runs have fingerprints without it."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class View:
     rgba: Tensor  # (H, W, 4) uint8
     points: Tensor | None = None  # (N, 3): the sparse points that it sees
     mask: Tensor | None = None  # (H, W) bool: the pixels that count; None for all
+    name: str = field(default="", metadata=NO_DATA)  # of its photo's file
 
     def restricted_to(self, *masks: Tensor | None) -> "View":
         given = [mask for mask in (self.mask, *masks) if mask is not None]
@@ -38,6 +42,12 @@ class Rays:
     origins: Tensor  # (N, 3)
     directions: Tensor  # (N, 3), of unit length
     rgba: Tensor  # (N, 4), from 0 to 1
+    numbers: Tensor = field(metadata=NO_DATA)  # (N,): of their photos, among those of the training set
+
+    def moved(self, corrections: Tensor) -> "Rays":
+        """As if each training photo's camera were `moved` by its row of `corrections` (photos, 6)."""
+        origins, directions = moved_rays(self.origins, self.directions, corrections.index_select(0, self.numbers))
+        return replace(self, origins=origins, directions=directions)
 
 
 def composite(rgba: Tensor, background: Tensor) -> Tensor:
@@ -62,4 +72,5 @@ class RayDataset:
     def __getitems__(self, indices: Sequence[int] | Tensor) -> Rays:
         rows = torch.as_tensor(indices) if self.counted is None else self.counted[torch.as_tensor(indices)]
         views = torch.searchsorted(self.starts, rows, right=True) - 1
-        return Rays(*self.cameras.rays(views, rows - self.starts[views]), self.pixels.index_select(0, rows) / 255)
+        origins, directions = self.cameras.rays(views, rows - self.starts[views])
+        return Rays(origins, directions, self.pixels.index_select(0, rows) / 255, views)

@@ -9,13 +9,18 @@ from typing import Any
 COLUMNS = ("x", "y", "xx", "xy", "yy", "log_opacity", "red", "green", "blue", "depth")
 X, Y, XX, XY, YY, LOG_OPACITY, RED, GREEN, BLUE, DEPTH = range(len(COLUMNS))
 PULL = DEPTH
-"""Depth has no gradient. In its column, the rasterisers give the sum over pixels of the centre's absolute gradient."""
+"""Depth only sorts. In its column of the gradient, rasterisers give the sum of the pixels' absolute pulls."""
 
 LEAST_ALPHA, MOST_ALPHA = 1 / 255, 0.99
 LEAST_LIGHT = 1e-3
 """A pixel is finished once less than this share of light passes the splats in front."""
 BLUR = 0.3
-"""The variance, in square pixels, that is added to each footprint so that none falls between pixels."""
+"""The variance, in square pixels, that plain renderers add to each footprint so that none falls between pixels."""
+PIXEL_BLUR = 0.1
+"""What antialiasing adds in its place, as a pixel's area does. The splat gets fainter by as much as it grows."""
+LEAST_VARIANCE = 0.2
+"""Of a splat along any axis, in square pixels of the photo that shows it largest. Both are Mip-Splatting's."""
+LEAST_DETERMINANT = 1e-12
 NEAR = 0.04
 """In the model's unit, which is about a camera's distance from the subject."""
 MARGIN = 0.15

@@ -17,8 +17,15 @@ LEAST_FREE_SHARE = 2 / 3
 
 @dataclass(frozen=True)
 class Photo:
+    """A training sample."""
+
     number: int
+    """Among the photos of the training set."""
     view: View
+
+    @property
+    def name(self) -> str:
+        return self.view.name
 
     @cached_property
     def _cache_by_device(self) -> dict[torch.device, "Photo"]:
@@ -41,7 +48,7 @@ def _on_device(view: View, device: torch.device) -> View:
         return None if tensor is None else tensor.to(device, non_blocking=device.type == "cuda")
 
     camera = dataclasses.replace(view.camera, T_world_camera=move(view.camera.T_world_camera))
-    return View(camera, move(view.rgba), move(view.points), move(view.mask))
+    return View(camera, move(view.rgba), move(view.points), move(view.mask), view.name)
 
 
 def undistorted(view: View) -> View:
@@ -59,4 +66,5 @@ def undistorted(view: View) -> View:
     mask = is_seen.view(lens.height, lens.width)
     if view.mask is not None:
         mask = mask & (F.grid_sample((~view.mask)[None, None].float(), grid, align_corners=False)[0, 0] == 0)
-    return View(pinhole, rgba.round().clamp(0, 255).byte().contiguous(), view.points, None if mask.all() else mask)
+    rgba = rgba.round().clamp(0, 255).byte().contiguous()
+    return View(pinhole, rgba, view.points, None if mask.all() else mask, view.name)

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel_train import with_rows
 from accel_train.recipes.constants import beside
@@ -20,7 +20,7 @@ HALVES_OPACITY = 0.8
 
 def densify(model: Splats, count: int, empty_balls: Tensor) -> None:
     """Prune, and split towards `count` splats. `empty_balls` (B, 4) are centres and radii, in the scene's unit."""
-    sightings, in_scene = model.sightings.total, model.means * model.unit + beside(model.means, model.center)
+    sightings, in_scene = model.sightings.total, model.positions
     is_kept = model.opacity_logits.sigmoid() > LEAST_OPACITY
     for ball in beside(in_scene, empty_balls):  # a splat there fits one photo, and is fog to all other views
         is_kept &= (in_scene - ball[:3]).norm(dim=1) > ball[3]
@@ -37,8 +37,13 @@ def densify(model: Splats, count: int, empty_balls: Tensor) -> None:
 
     halves = _halves(Gaussians(*(values[parents] for values in model.gaussians)))
     order = _along_curve(torch.cat([model.means[is_kept], halves.means]))
-    for name, added in zip(Gaussians._fields, halves, strict=True):
-        setattr(model, name, with_rows(with_rows(getattr(model, name), is_kept, added), order))
+    for name in model.per_splat:
+        values = getattr(model, name)
+        added = getattr(halves, name) if name in halves._fields else torch.cat([values[parents]] * 2)
+        if isinstance(values, nn.Parameter):
+            setattr(model, name, with_rows(with_rows(values, is_kept, added), order))
+        else:
+            setattr(model, name, torch.cat([values[is_kept], added])[order])
     model.pull.reset(len(model))
     model.sightings.reset(len(model))
     model.photos.reset()

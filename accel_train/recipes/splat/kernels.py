@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from types import ModuleType
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,12 +17,19 @@ def _for_cpu(name: str) -> ModuleType:
     return import_extra(f"accel_train.recipes.splat.cpu.{name}", "splat", "The splat recipe")
 
 
-def project(splats: Gaussians, cameras: Sequence[Camera], used: int) -> Tensor:
+def project(splats: Gaussians, cameras: Sequence[Camera], used: int, is_antialiased: bool = False) -> Tensor:
     """The footprints (V, N, 10), coloured by the first `used` harmonics."""
     if not splats.means.is_cpu:
-        return torch.stack([projection.project(splats, camera, used) for camera in cameras])
-    numbers = [[*c.T_world_camera[:3].T.tolist(), [c.fx, c.cx, c.width], [c.fy, c.cy, c.height]] for c in cameras]
-    return _for_cpu("projection").Project.apply(np.array(numbers), used, *splats)
+        return torch.stack([projection.project(splats, camera, used, is_antialiased) for camera in cameras])
+    numbers = torch.stack([_as_rows(camera) for camera in cameras])
+    return _for_cpu("projection").Project.apply(numbers, used, is_antialiased, *splats)
+
+
+def _as_rows(camera: Camera) -> Tensor:
+    """(6, 3): its three axes, its position, and the focal length, centre and size along x and along y."""
+    intrinsics = camera.intrinsics(torch.float64)
+    lens = torch.cat([intrinsics, intrinsics.new_tensor([camera.width, camera.height])]).view(3, 2).T
+    return torch.cat([camera.T_world_camera[:3].T.double(), lens])
 
 
 def rasterise(footprints: Tensor, width: int, height: int) -> Tensor:
@@ -37,6 +43,6 @@ def rasterise(footprints: Tensor, width: int, height: int) -> Tensor:
 
 def compare(image: Tensor, view: View, background: Tensor) -> Tensor:
     """The mean absolute error, SSIM and the mean squared error."""
-    if image.is_cpu and min(image.shape[1:]) >= _for_cpu("losses").LEAST_SIDE:
+    if image.is_cpu and not background.requires_grad and min(image.shape[1:]) >= _for_cpu("losses").LEAST_SIDE:
         return _for_cpu("losses").Compare.apply(image, view.rgba, view.mask, background)
     return losses.compare(image, view.rgba, view.mask, background)

@@ -20,12 +20,15 @@ HARMONICS = 15
 MOST_MIB = 4096
 MOST_LOGIT = 15.0
 """Other trainers write an infinite one for a splat that is wholly opaque."""
+ANTIALIASED = "SplatRenderMode: mip"
+"""The comment by which Brush marks splats that were trained with antialiasing."""
 
 
 class SplatFile(NamedTuple):
     splats: Gaussians
     """Its `means` are in float64, and count from the origin of the scene's files."""
     up: list[float] | None
+    is_antialiased: bool
 
 
 def write_splats(path: Path, model: Splats, origin: Tensor, up: list[float] | None = None) -> None:
@@ -35,8 +38,11 @@ def write_splats(path: Path, model: Splats, origin: Tensor, up: list[float] | No
         means=splats.means * model.unit + torch.tensor(model.center),
         log_scales=splats.log_scales + math.log(model.unit),
     )
-    comments = {"origin": origin.tolist() if origin.any() else None, "up": up}
-    path.write_bytes(as_ply(in_scene, ["{} {} {} {}".format(name, *xyz) for name, xyz in comments.items() if xyz]))
+    vectors = {"origin": origin.tolist() if origin.any() else None, "up": up}
+    comments = ["{} {} {} {}".format(name, *xyz) for name, xyz in vectors.items() if xyz]
+    if model.is_antialiased:
+        comments.append(ANTIALIASED)
+    path.write_bytes(as_ply(in_scene, comments))
 
 
 def as_ply(splats: Gaussians, comments: list[str]) -> bytes:
@@ -92,7 +98,8 @@ def read_splats(path: Path) -> SplatFile:
     up = _stated(header, "up")
     if axis := re.search(r"(?im)^comment vertical axis: *([xyz])", header):  # as nerfstudio writes it
         up = [float(axis[1].lower() == name) for name in "xyz"]
-    return SplatFile(Gaussians(*(values[is_finite.all(0)].contiguous() for values in splats)), up)
+    finite = Gaussians(*(values[is_finite.all(0)].contiguous() for values in splats))
+    return SplatFile(finite, up, is_antialiased=f"comment {ANTIALIASED}".lower() in header.lower())
 
 
 def _stated(header: str, name: str) -> list[float] | None:

@@ -10,7 +10,16 @@ from torch import Tensor
 from accel_train.recipes.constants import beside
 from accel_train.recipes.rotations import from_quaternion, rotate
 from accel_train.recipes.scenes.cameras import Camera
-from accel_train.recipes.splat.conventions import BLUR, CONSTANT_HARMONIC, LEAST_ALPHA, MARGIN, NEAR, harmonics_at
+from accel_train.recipes.splat.conventions import (
+    BLUR,
+    CONSTANT_HARMONIC,
+    LEAST_ALPHA,
+    LEAST_DETERMINANT,
+    MARGIN,
+    NEAR,
+    PIXEL_BLUR,
+    harmonics_at,
+)
 
 
 class Gaussians(NamedTuple):
@@ -22,12 +31,11 @@ class Gaussians(NamedTuple):
     harmonics: Tensor  # (N, K, 3): those of the others
 
 
-def project(splats: Gaussians, camera: Camera, used: int) -> Tensor:
+def project(splats: Gaussians, camera: Camera, used: int, is_antialiased: bool = False) -> Tensor:
     """The footprints (N, 10) for a pinhole camera, coloured by the first `used` harmonics."""
     R_world_camera = camera.T_world_camera[:3, :3]
-    focal, center, size = beside(
-        splats.means, [[camera.fx, camera.fy], [camera.cx, camera.cy], [float(camera.width), camera.height]]
-    )
+    focal, center = camera.intrinsics(splats.means.dtype).split(2)
+    size, blur = beside(focal, [float(camera.width), camera.height]), PIXEL_BLUR if is_antialiased else BLUR
     offsets = splats.means - camera.position
     points = rotate(R_world_camera.T, offsets)
     depth = points[:, 2:].clamp(min=NEAR)
@@ -36,12 +44,17 @@ def project(splats: Gaussians, camera: Camera, used: int) -> Tensor:
     jacobian = (focal / depth)[..., None] * (R_world_camera.T[:2] - held[..., None] * R_world_camera.T[2])  # (N, 2, 3)
     axes = from_quaternion(splats.rotations) * splats.log_scales.exp()[:, None]
     across, down = (jacobian[..., None] * axes[:, None]).sum(2).unbind(1)
-    xx, xy, yy = across.square().sum(1) + BLUR, (across * down).sum(1), down.square().sum(1) + BLUR
+    xx, xy, yy = across.square().sum(1) + blur, (across * down).sum(1), down.square().sum(1) + blur
     # Not xx yy - xy², which rounds to nothing for a long, thin splat.
-    determinant = torch.linalg.cross(across, down).square().sum(1) + BLUR * (xx + yy - BLUR)
+    unblurred = torch.linalg.cross(across, down).square().sum(1)
+    determinant = unblurred + blur * (xx + yy - blur)
     pixels, log_opacity = slopes * focal + center, F.logsigmoid(splats.opacity_logits)
+    if is_antialiased:
+        log_opacity = log_opacity + (unblurred.clamp(min=LEAST_DETERMINANT) / determinant).log() / 2
 
-    basis = torch.stack(harmonics_at(*F.normalize(offsets.detach(), dim=1).unbind(1)), dim=1)
+    # A splat does not move to change its colour, but a camera's gradient is whole.
+    sights = F.normalize(splats.means.detach() - camera.position, dim=1)
+    basis = torch.stack(harmonics_at(*sights.unbind(1)), dim=1)
     colors = 0.5 + CONSTANT_HARMONIC * splats.colors + (basis[:, :used, None] * splats.harmonics[:, :used]).sum(1)
     outside = torch.maximum(-pixels, pixels - size).clamp(min=0)
     reach2 = 2 * (log_opacity - math.log(LEAST_ALPHA))[:, None] * torch.stack([xx, yy], dim=1)

@@ -1,5 +1,6 @@
 """Write splats for the web: as Niantic's SPZ, upright, and centred on the subject."""
 
+import gzip
 import math
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from accel_train.recipes.splat.projection import Gaussians
 DISTANCE = 4.0
 """Of the photos from the subject, in the file's unit. Its positions have 24 bits, in steps of 1/4096."""
 MOST_COORDINATE = 2047.0
+FLAGS_AT, ANTIALIASED = 14, 1
+"""The byte of the header, and its bit. The converter sets none."""
 
 
 def write_spz(path: Path, model: Splats, orbit: Orbit) -> None:
@@ -32,7 +35,10 @@ def write_spz(path: Path, model: Splats, orbit: Orbit) -> None:
     converted = converter.convert(as_ply(Gaussians(*(values[fits] for values in splats)), []), "ply", "spz")
     if "error" in converted:
         raise UserError(f"Cannot convert the splats to SPZ: {converted['error']}. splats.ply has them.")
-    path.write_bytes(converted["data"])
+    contents = bytearray(gzip.decompress(converted["data"]))
+    if model.is_antialiased:
+        contents[FLAGS_AT] |= ANTIALIASED
+    path.write_bytes(gzip.compress(contents, compresslevel=6, mtime=0))
 
 
 def turned(splats: Gaussians, rotation: Tensor) -> Gaussians:

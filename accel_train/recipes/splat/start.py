@@ -113,4 +113,5 @@ def info_without_photos(means: Tensor, up: list[float] | None) -> dict[str, Any]
     start = 2 * radius * (math.cos(0.4) * level + math.sin(0.4) * upwards)
     orbit = Orbit([0.0, 0.0, 0.0], upwards.tolist(), start.tolist(), 2 * math.pi, fov_x=1.0, aspect=4 / 3)
     bounds = Bounds(orbit.center, radius, is_bounded=False)
-    return {"bounds": asdict(bounds), "orbit": asdict(orbit), "origin": middle.tolist(), "photos": 1, "first_splats": 8}
+    place = {"bounds": asdict(bounds), "orbit": asdict(orbit), "origin": middle.tolist()}
+    return place | {"photos": 1, "first_splats": 8, "has_filter": True}

@@ -59,7 +59,7 @@ class SurfaceModel(nn.Module):
         weights = volume.sample_weights(entry - leaving, rays, count)[:, None]
         normals = F.normalize(probe.gradients, dim=1)
         colors = self.color(torch.cat([probe.features, points, normals, along], dim=1)).float()
-        values = torch.cat([colors, normals.detach(), depths[:, None], torch.ones_like(weights)], dim=1)
+        values = torch.cat([colors, normals, depths[:, None], torch.ones_like(weights)], dim=1)
         rgb, normal, depth, opacity = volume.sum_by_ray(weights * values, rays, count).split([3, 3, 1, 1], dim=1)
 
         if self.surroundings is None:

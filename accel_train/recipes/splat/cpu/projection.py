@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numba import literal_unroll
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from accel_train.recipes.splat.conventions import (
     BLUR,
@@ -14,9 +15,11 @@ from accel_train.recipes.splat.conventions import (
     CONSTANT_HARMONIC,
     DEPTH,
     LEAST_ALPHA,
+    LEAST_DETERMINANT,
     LOG_OPACITY,
     MARGIN,
     NEAR,
+    PIXEL_BLUR,
     PULL,
     RED,
     XX,
@@ -38,20 +41,24 @@ class Project(torch.autograd.Function):
     """Footprints (V, N, 10) for V cameras, each as the rows that `_camera` reads. One call reads the splats once."""
 
     @staticmethod
-    def forward(context: Any, cameras: Array, used: int, *splats: Tensor) -> Tensor:
+    def forward(context: Any, cameras: Tensor, used: int, is_antialiased: bool, *splats: Tensor) -> Tensor:
         footprints = torch.empty(len(cameras), len(splats[0]), len(COLUMNS), dtype=torch.float32)
-        in_parallel(_project_all, cameras, used, tuple(map(as_array, splats)), footprints.numpy())
-        context.cameras, context.used = cameras, used
+        context.arguments = cameras.detach().numpy(), used, is_antialiased
+        in_parallel(_project_all, *context.arguments, tuple(map(as_array, splats)), footprints.numpy())
         context.save_for_backward(footprints, *splats)
         return footprints
 
     @staticmethod
+    @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         footprints, *splats = context.saved_tensors
         results = [torch.empty(tensor.shape, dtype=torch.float32) for tensor in splats]
-        arrays = as_array(footprints), as_array(gradient), tuple(map(as_array, results))
-        in_parallel(_project_backward_all, context.cameras, context.used, tuple(map(as_array, splats)), *arrays)
-        return None, None, *results
+        # Each block of splats has its own sum for each camera, so that the threads do not change the order of adding.
+        blocks = math.ceil(len(splats[0]) / BLOCK) if context.needs_input_grad[0] else 0
+        to_cameras = np.zeros((len(footprints), blocks, 6, 3))
+        arrays = as_array(footprints), as_array(gradient), tuple(map(as_array, results)), to_cameras
+        in_parallel(_project_backward_all, *context.arguments, tuple(map(as_array, splats)), *arrays)
+        return torch.from_numpy(to_cameras.sum(1)) if blocks else None, None, None, *results
 
 
 @inlined
@@ -138,6 +145,12 @@ def _jacobian(camera: Any, point: Vector, axis: int) -> Vector:
 
 
 @inlined
+def _determinant(across: Vector, down: Vector) -> float:
+    """Of a footprint's covariance before the blur."""
+    return _dot(across, across) * _dot(down, down) - _dot(across, down) ** 2
+
+
+@inlined
 def _set_basis(basis: Array, offset: Vector) -> None:
     shrink = 1 / math.sqrt(_dot(offset, offset))
     values = _harmonics_at(offset[0] * shrink, offset[1] * shrink, offset[2] * shrink)
@@ -146,8 +159,8 @@ def _set_basis(basis: Array, offset: Vector) -> None:
 
 
 @kernel
-def _project(block: int, numbers: Array, used: int, splats: Any, out: Array) -> None:
-    camera = _camera(numbers)
+def _project(block: int, numbers: Array, used: int, is_antialiased: bool, splats: Any, out: Array) -> None:
+    camera, blur = _camera(numbers), PIXEL_BLUR if is_antialiased else BLUR
     means, log_scales, rotations, opacity_logits, colors, harmonics = splats
     (fx, cx, width), (fy, cy, height) = camera[2]
     basis = np.empty(15, np.float32)
@@ -162,14 +175,16 @@ def _project(block: int, numbers: Array, used: int, splats: Any, out: Array) -> 
         rotation, scales = _rotation(w, x, y, z), _scales(log_scales, n)
         across = _each(_transposed_times(rotation, _jacobian(camera, point, 0)), scales)
         down = _each(_transposed_times(rotation, _jacobian(camera, point, 1)), scales)
-        xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
+        xx, xy, yy = _dot(across, across) + blur, _dot(across, down), _dot(down, down) + blur
         u, v = fx * point[0] / point[2] + cx, fy * point[1] / point[2] + cy
-        log_opacity = -math.log(np.float32(1) + math.exp(-opacity_logits[n]))
+        inverse, one_over_opacity = 1 / (xx * yy - xy * xy), np.float32(1) + math.exp(-opacity_logits[n])
+        if is_antialiased:
+            one_over_opacity /= np.float32(math.sqrt(max(_determinant(across, down), LEAST_DETERMINANT) * inverse))
+        log_opacity = -math.log(one_over_opacity)
         radius2 = 2 * (log_opacity - LOG_LEAST_ALPHA)
         beside, beyond = max(-u, u - width, 0.0), max(-v, v - height, 0.0)
         if not (beside * beside < radius2 * xx and beyond * beyond < radius2 * yy):
             continue
-        inverse = 1 / (xx * yy - xy * xy)
         out[n, X], out[n, Y], out[n, LOG_OPACITY], out[n, DEPTH] = u, v, log_opacity, point[2]
         out[n, XX], out[n, XY], out[n, YY] = yy * inverse, -xy * inverse, xx * inverse
         _set_basis(basis, offset)
@@ -194,10 +209,19 @@ def _clear(results: Any, block: int) -> None:
 
 @kernel
 def _project_backward(
-    block: int, numbers: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
+    block: int,
+    numbers: Array,
+    used: int,
+    is_antialiased: bool,
+    splats: Any,
+    out: Array,
+    gradient: Array,
+    results: Any,
+    to_camera: Array,
 ) -> None:
-    """`to_x` is the gradient at x. Colour has none through the direction of view."""
-    camera, (means, log_scales, rotations, _, _, _) = _camera(numbers), splats
+    """`to_x` is the gradient at x. Colour gives the means none. `to_camera` has a sum per block, or is empty."""
+    camera, blur = _camera(numbers), PIXEL_BLUR if is_antialiased else BLUR
+    means, log_scales, rotations, opacity_logits, _, harmonics = splats
     to_means, to_log_scales, to_rotations, to_logits, to_colors, to_harmonics = results
     basis = np.empty(15, np.float32)
     for n in range(block, min(block + BLOCK, len(means))):
@@ -210,7 +234,11 @@ def _project_backward(
             to_colors[n, channel] += CONSTANT_HARMONIC * to_color
             for k in range(used):
                 to_harmonics[n, k, channel] += basis[k] * to_color
-        to_logits[n] += gradient[n, LOG_OPACITY] * (1 - math.exp(out[n, LOG_OPACITY]))
+        to_log_opacity = gradient[n, LOG_OPACITY]
+        if is_antialiased:
+            to_logits[n] += to_log_opacity / (1 + math.exp(opacity_logits[n]))
+        else:
+            to_logits[n] += to_log_opacity * (1 - math.exp(out[n, LOG_OPACITY]))
 
         point = _times(camera[0], offset)
         w, x, y, z, shrink = _unit_quaternion(rotations, n)
@@ -219,13 +247,22 @@ def _project_backward(
         across = _each(_transposed_times(rotation, jacobian_x), scales)
         down = _each(_transposed_times(rotation, jacobian_y), scales)
         # The covariance is M Mᵀ, with M's rows `across` and `down`, and K is its inverse: to_M = -2 K to_K K M.
-        xx, xy, yy = _dot(across, across) + BLUR, _dot(across, down), _dot(down, down) + BLUR
+        xx, xy, yy = _dot(across, across) + blur, _dot(across, down), _dot(down, down) + blur
         inverse = 1 / (xx * yy - xy * xy)
         xx, xy, yy = yy * inverse, -xy * inverse, xx * inverse
-        first, second = _mix(xx, across, xy, down), _mix(xy, across, yy, down)
+        upper, lower = _mix(xx, across, xy, down), _mix(xy, across, yy, down)
         to_xx, to_xy, to_yy = -2.0 * gradient[n, XX], -1.0 * gradient[n, XY], -2.0 * gradient[n, YY]
-        first, second = _mix(to_xx, first, to_xy, second), _mix(to_xy, first, to_yy, second)
+        first, second = _mix(to_xx, upper, to_xy, lower), _mix(to_xy, upper, to_yy, lower)
         to_across, to_down = _mix(xx, first, xy, second), _mix(xy, first, yy, second)
+        if is_antialiased:  # half the logarithm of a covariance's determinant has the gradient K M
+            unblurred, mixed = _determinant(across, down), _dot(across, down)
+            share = to_log_opacity / unblurred if unblurred > LEAST_DETERMINANT else 0.0
+            to_across = _mix(1.0, to_across, share, _mix(_dot(down, down), across, -mixed, down))
+            to_down = _mix(1.0, to_down, share, _mix(_dot(across, across), down, -mixed, across))
+            to_across, to_down = (
+                _mix(1.0, to_across, -1.0 * to_log_opacity, upper),
+                _mix(1.0, to_down, -1.0 * to_log_opacity, lower),
+            )
         for axis in range(3):
             to_log_scales[n, axis] += to_across[axis] * across[axis] + to_down[axis] * down[axis]
         to_across, to_down = _each(to_across, scales), _each(to_down, scales)
@@ -240,11 +277,56 @@ def _project_backward(
         to_rotations[n, 2] += 2 * shrink * (z * turn_x + w * turn_y - x * turn_z)
         to_rotations[n, 3] += 2 * shrink * (-y * turn_x + x * turn_y + w * turn_z)
 
-        to_x, depth_by_x = _to_point(camera, point, 0, gradient[n, X], _times(rotation, to_across))
-        to_y, depth_by_y = _to_point(camera, point, 1, gradient[n, Y], _times(rotation, to_down))
-        to_mean = _transposed_times(camera[0], (to_x, to_y, depth_by_x + depth_by_y))
+        to_jacobian_x, to_jacobian_y = _times(rotation, to_across), _times(rotation, to_down)
+        to_x, depth_by_x = _to_point(camera, point, 0, gradient[n, X], to_jacobian_x)
+        to_y, depth_by_y = _to_point(camera, point, 1, gradient[n, Y], to_jacobian_y)
+        to_point = to_x, to_y, depth_by_x + depth_by_y
+        to_mean = _transposed_times(camera[0], to_point)
         for axis in range(3):
             to_means[n, axis] += to_mean[axis]
+
+        if len(to_camera):
+            total = to_camera[block // BLOCK]
+            to_offset = _mix(1.0, to_mean, 1.0, _to_sight(offset, used, harmonics[n], out[n], gradient[n]))
+            for axis in range(3):
+                _add_to_row(total, axis, to_point[axis], offset)
+            _add_to_row(total, 3, -1.0, to_offset)
+            _add_to_lens(total, camera, point, 0, gradient[n, X], to_jacobian_x)
+            _add_to_lens(total, camera, point, 1, gradient[n, Y], to_jacobian_y)
+
+
+@inlined
+def _add_to_row(total: Array, row: int, factor: float, vector: Vector) -> None:
+    for axis in range(3):
+        total[row, axis] += factor * vector[axis]
+
+
+@inlined
+def _add_to_lens(total: Array, camera: Any, point: Vector, axis: int, to_pixel: float, to_jacobian: Vector) -> None:
+    """Add the gradients at one focal length and centre, and those that the Jacobian gives the camera's axes."""
+    gain, (slope, is_free) = camera[2][axis][0] / point[2], _slope(point[axis], point[2], camera[2][axis])
+    _add_to_row(total, axis, gain, to_jacobian)
+    _add_to_row(total, 2, -gain * slope, to_jacobian)
+    sideways, forwards = _dot(to_jacobian, camera[0][axis]), _dot(to_jacobian, camera[0][2])
+    total[4 + axis, 0] += (to_pixel * point[axis] + sideways - (slope * forwards if is_free else 0.0)) / point[2]
+    total[4 + axis, 1] += to_pixel + (0.0 if is_free else forwards / point[2])
+
+
+@kernel
+def _to_sight(offset: Vector, used: int, harmonics: Array, footprint: Array, gradient: Array) -> Vector:
+    """The gradient that one splat's colour gives its offset from the camera, by central differences in float64."""
+    step = 1e-5 * math.sqrt(_dot(offset, offset))
+    slopes = np.zeros(3)
+    for axis in range(3):
+        for sign in (-1.0, 1.0):
+            x, y, z = _mix(1.0, offset, sign * step, (1.0 * (axis == 0), 1.0 * (axis == 1), 1.0 * (axis == 2)))
+            shrink = 1 / math.sqrt(x * x + y * y + z * z)
+            basis = _harmonics_at(x * shrink, y * shrink, z * shrink)
+            for channel in range(3):
+                if footprint[RED + channel] > 0:
+                    for k in range(used):
+                        slopes[axis] += sign * basis[k] * harmonics[k, channel] * gradient[RED + channel]
+    return slopes[0] / (2 * step), slopes[1] / (2 * step), slopes[2] / (2 * step)
 
 
 @inlined
@@ -257,19 +339,28 @@ def _to_point(camera: Any, point: Vector, axis: int, to_pixel: float, to_jacobia
 
 
 @parallel_kernel
-def _project_all(workers: int, cameras: Array, used: int, splats: Any, out: Array) -> None:
+def _project_all(workers: int, cameras: Array, used: int, is_antialiased: bool, splats: Any, out: Array) -> None:
     for worker in prange(workers):
         for block in range(np.int64(worker) * BLOCK, out.shape[1], workers * BLOCK):
             for view in range(len(cameras)):
-                _project(block, cameras[view], used, splats, out[view])
+                _project(block, cameras[view], used, is_antialiased, splats, out[view])
 
 
 @parallel_kernel
 def _project_backward_all(
-    workers: int, cameras: Array, used: int, splats: Any, out: Array, gradient: Array, results: Any
+    workers: int,
+    cameras: Array,
+    used: int,
+    is_antialiased: bool,
+    splats: Any,
+    out: Array,
+    gradient: Array,
+    results: Any,
+    to_cameras: Array,
 ) -> None:
     for worker in prange(workers):
         for block in range(np.int64(worker) * BLOCK, out.shape[1], workers * BLOCK):
             _clear(results, block)
             for view in range(len(cameras)):
-                _project_backward(block, cameras[view], used, splats, out[view], gradient[view], results)
+                arrays = out[view], gradient[view], results, to_cameras[view]
+                _project_backward(block, cameras[view], used, is_antialiased, splats, *arrays)
