@@ -3,14 +3,14 @@
 accelerate launch train.py docs/examples/refined_splats.py --task.data path/to/lego
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from accel_train.recipes.splat import Splat
 
-CODE_SIZE = 3
+CODE_SIZE = 2
 
 
 @dataclass
@@ -19,12 +19,15 @@ class RefinedSplats(Splat):
     """Learn a turn and a shift of each training camera."""
     appearance: bool = True
     """Learn how each photo's lighting differs from the mean, which other views get."""
+    align_steps: int = 10
+    """The refined scene drifts as a whole, so a held-out camera is fitted to it before it is scored, as in BARF."""
 
     def default_settings(self):
         settings = super().default_settings()
         settings["loss_weights"]["depth"] = 0.01
         if self.refine_poses:
-            settings["optim"]["groups"]["poses"] = {"lr_scale": 0.02}
+            settings["optim"]["groups"]["poses"] = {"lr_scale": 0.03}
+            settings["optim"]["schedules"]["lr/poses"] = {"name": "exponential", "final": 0.03}
         if self.appearance:
             settings["optim"]["groups"]["codes"] = {"lr_scale": 0.05}
         return settings
@@ -51,6 +54,22 @@ class RefinedSplats(Splat):
             pictures = [lit(picture, codes[photo.number]) for picture, photo in zip(pictures, batch, strict=True)]
         roughness = torch.stack([depth_roughness(picture) for picture in pictures])
         return self.compare(model, batch, pictures, progress) | {"depth": roughness.mean()}
+
+    def metrics(self, model, batch):
+        return super().metrics(model, [self.aligned(model, view) for view in batch] if self.align_steps else batch)
+
+    def aligned(self, model, view):
+        correction = torch.zeros(6, device=view.rgba.device, requires_grad=True)
+        optimizer = torch.optim.LBFGS([correction], max_iter=self.align_steps, line_search_fn="strong_wolfe")
+
+        def error():
+            seen = model.render(view.camera.moved(correction / 100), self.background).rgb
+            value = (seen - self.truth(view)).square().mean().log()
+            [correction.grad] = torch.autograd.grad(value, correction)
+            return value
+
+        optimizer.step(error)
+        return replace(view, camera=view.camera.moved(correction.detach() / 100))
 
 
 def lit(picture, code):

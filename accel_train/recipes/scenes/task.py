@@ -106,13 +106,14 @@ class SceneTask(Task):
     def collate_samples(self, samples: list[View]) -> list[View]:
         return samples  # whole images, which may differ in size
 
-    def _truth(self, view: View) -> Tensor:
+    def truth(self, view: View) -> Tensor:
+        """(H, W, 3): its photo on the background."""
         return composite(view.rgba / 255, torch.tensor(self.background, device=view.rgba.device))
 
     def metrics(self, model: Any, batch: list[View]) -> dict[str, list[Any]]:
         values: dict[str, list[Any]] = {"name": [view.name for view in batch], "psnr": [], "ssim": []}
         for view in batch:
-            seen, truth = model.render(view.camera, self.background).rgb, self._truth(view)
+            seen, truth = model.render(view.camera, self.background).rgb, self.truth(view)
             errors = (seen - truth).square()
             values["psnr"].append(psnr((errors if view.mask is None else errors[view.mask]).mean()))
             values["ssim"].append(ssim(seen, truth, view.mask))
@@ -140,7 +141,7 @@ class SceneTask(Task):
     def visualize(self, model: Any, batch: Rays | list[View]) -> dict[str, Media]:
         pictures: dict[str, Media] = {}
         for number, view in enumerate([] if isinstance(batch, Rays) else batch):
-            seen, truth = model.render(view.camera, self.background), self._truth(view)
+            seen, truth = model.render(view.camera, self.background), self.truth(view)
             panels = {"render": seen.rgb, "truth": truth, "error": heat_map(4 * (seen.rgb - truth).abs().mean(2))}
             panels |= {
                 "depth": depth_map(seen.depth, seen.opacity),

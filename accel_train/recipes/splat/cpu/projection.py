@@ -151,9 +151,14 @@ def _determinant(across: Vector, down: Vector) -> float:
 
 
 @inlined
-def _set_basis(basis: Array, offset: Vector) -> None:
+def _basis_at(offset: Vector) -> tuple[float, ...]:
     shrink = 1 / math.sqrt(_dot(offset, offset))
-    values = _harmonics_at(offset[0] * shrink, offset[1] * shrink, offset[2] * shrink)
+    return _harmonics_at(offset[0] * shrink, offset[1] * shrink, offset[2] * shrink)
+
+
+@inlined
+def _set_basis(basis: Array, offset: Vector) -> None:
+    values = _basis_at(offset)
     for k in range(len(values)):
         basis[k] = values[k]
 
@@ -223,7 +228,7 @@ def _project_backward(
     camera, blur = _camera(numbers), PIXEL_BLUR if is_antialiased else BLUR
     means, log_scales, rotations, opacity_logits, _, harmonics = splats
     to_means, to_log_scales, to_rotations, to_logits, to_colors, to_harmonics = results
-    basis = np.empty(15, np.float32)
+    basis, to_basis, total = np.empty(15, np.float32), np.zeros(15), np.zeros((6, 3))
     for n in range(block, min(block + BLOCK, len(means))):
         if gradient[n, PULL] == 0 and gradient[n, RED] == 0 and gradient[n, LOG_OPACITY] == 0:
             continue  # hidden, or out of sight
@@ -286,13 +291,19 @@ def _project_backward(
             to_means[n, axis] += to_mean[axis]
 
         if len(to_camera):
-            total = to_camera[block // BLOCK]
-            to_offset = _mix(1.0, to_mean, 1.0, _to_sight(offset, used, harmonics[n], out[n], gradient[n]))
+            for k in range(used):
+                to_basis[k] = 0
+                for channel in range(3):
+                    if out[n, RED + channel] > 0:
+                        to_basis[k] += harmonics[n, k, channel] * gradient[n, RED + channel]
+            to_offset = _mix(1.0, to_mean, 1.0, _to_sight(offset, to_basis))
             for axis in range(3):
                 _add_to_row(total, axis, to_point[axis], offset)
             _add_to_row(total, 3, -1.0, to_offset)
             _add_to_lens(total, camera, point, 0, gradient[n, X], to_jacobian_x)
             _add_to_lens(total, camera, point, 1, gradient[n, Y], to_jacobian_y)
+    if len(to_camera):
+        to_camera[block // BLOCK] = total
 
 
 @inlined
@@ -312,21 +323,24 @@ def _add_to_lens(total: Array, camera: Any, point: Vector, axis: int, to_pixel: 
     total[4 + axis, 1] += to_pixel + (0.0 if is_free else forwards / point[2])
 
 
-@kernel
-def _to_sight(offset: Vector, used: int, harmonics: Array, footprint: Array, gradient: Array) -> Vector:
-    """The gradient that one splat's colour gives its offset from the camera, by central differences in float64."""
+@inlined
+def _to_sight(offset: Vector, to_basis: Array) -> Vector:
+    """The gradient that a splat's colour gives its offset from the camera, by central differences in float64."""
     step = 1e-5 * math.sqrt(_dot(offset, offset))
-    slopes = np.zeros(3)
-    for axis in range(3):
-        for sign in (-1.0, 1.0):
-            x, y, z = _mix(1.0, offset, sign * step, (1.0 * (axis == 0), 1.0 * (axis == 1), 1.0 * (axis == 2)))
-            shrink = 1 / math.sqrt(x * x + y * y + z * z)
-            basis = _harmonics_at(x * shrink, y * shrink, z * shrink)
-            for channel in range(3):
-                if footprint[RED + channel] > 0:
-                    for k in range(used):
-                        slopes[axis] += sign * basis[k] * harmonics[k, channel] * gradient[RED + channel]
-    return slopes[0] / (2 * step), slopes[1] / (2 * step), slopes[2] / (2 * step)
+    return (
+        _rise(to_basis, offset, step, (1.0, 0.0, 0.0)),
+        _rise(to_basis, offset, step, (0.0, 1.0, 0.0)),
+        _rise(to_basis, offset, step, (0.0, 0.0, 1.0)),
+    )
+
+
+@inlined
+def _rise(weights: Array, offset: Vector, step: float, way: Vector) -> float:
+    ahead, behind = _basis_at(_mix(1.0, offset, step, way)), _basis_at(_mix(1.0, offset, -step, way))
+    total = 0.0
+    for k in range(len(ahead)):
+        total += weights[k] * (ahead[k] - behind[k])
+    return total / (2 * step)
 
 
 @inlined
