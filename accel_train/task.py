@@ -57,6 +57,8 @@ class Task:
 
     During `build_data` it is that of the stored weights that the launch starts from, or empty.
     """
+    has_stored_weights: bool = False
+    """Whether the launch starts from stored weights of this task. Their `data_info` may be older, or empty."""
     helper_models: Mapping[str, Any] = MappingProxyType({})
     """What `build_helpers` gave: frozen, in evaluation mode and on the device."""
 

@@ -34,7 +34,7 @@ from accel_train.config.schema import Config
 from accel_train.config.task_lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
 from accel_train.config.traits import OF_LAUNCH, ONE_OFF, with_trait
 from accel_train.reporting.overview import versions
-from accel_train.storage import layout, weight_sources
+from accel_train.storage import forks, layout, weight_sources
 from accel_train.storage.run_folder import read_hidden_fields, read_record
 from accel_train.task import Task, method_of
 from accel_train.workflows.eval_only import weights_to_evaluate
@@ -58,7 +58,7 @@ class _Layer:
 def parse_command(
     arguments: Sequence[str], default_task: str | type[Task], loop_of: LoopOf = lambda _: None
 ) -> tuple[Task, Config]:
-    """Later layers win: the task's defaults, (for --eval-only) the stored run's, --config files, flags."""
+    """Later layers win: the task's defaults, the stored run's (for --eval-only and --resume), --config files, flags."""
     arguments = list(arguments)
     if "--version" in arguments:
         _say_and_leave(", ".join(f"{package} {version}" for package, version in versions().items()))
@@ -72,6 +72,9 @@ def parse_command(
     stored, trained_by = None, None
     if "--eval-only" in given or any(layer.settings.get("eval_only") for layer in layers):
         stored = _layer_to_evaluate(layers, given, lambda: _task_class(named or default_task))
+    elif given.get("--resume") not in (None, [], ["None"]):
+        stored = _layer_of_parent(Path(given["--resume"][0]).expanduser(), given)
+    if stored:
         trained_by = stored.settings.pop("recipe", None)
     # A stored run names its task too, but only a recipe is taken from there: loading a run never runs its code.
     cls = _task_class(named or (trained_by in RECIPES and trained_by) or default_task)
@@ -180,6 +183,14 @@ def _layer_to_evaluate(
     kept = {key: value for key, value in settings.items() if key not in dropped}
     hashes = read_hidden_fields(out) if source == out else weight_sources.hidden_fields(source)
     return _Layer(Path("the stored run"), kept, True, hashes, is_older=info.rules == FIRST_RULES)
+
+
+def _layer_of_parent(checkpoint: Path, given: Mapping[str, list[str]]) -> _Layer | None:
+    """A fork starts from its parent's settings."""
+    out = Path(given["--out"][0]).expanduser() if given.get("--out") else None
+    if (parent := forks.parent_settings(checkpoint, out)) is None:
+        return None
+    return _Layer(Path("the parent run"), parent.settings, True, parent.hashes, parent.is_older)
 
 
 def _parse_flags(

@@ -54,6 +54,7 @@ def assemble(task: Task, launched: Launch, origin: Origin, given: Data | None = 
         config = dataclasses.replace(config, data=dataclasses.replace(config.data, seed=inherited_seed))
     keeps_info = config.init_strict and is_same_task(source.config.get("recipe"), type(task))
     object.__setattr__(task, "data_info", source.data_info if keeps_info else origin.data_info)
+    object.__setattr__(task, "has_stored_weights", bool(keeps_info or earlier))
     if given is None:
         data = _build_data(task, config, launched, source, origin.rules)
     else:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,11 @@ def search(root: Path) -> list[Path]:
     """The files and folders at any depth and through links, except run folders. If `root` is one, all that its run did
     not write.
     """
-    found: list[Path] = []
+    return sorted(folder / name for folder, names in walk(root) for name in names)
+
+
+def walk(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """The same, a folder at a time, with the names in it."""
     top, entered = root.resolve(), set[Path]()
     for parent, folders, files in os.walk(root, followlinks=True):
         place, real = Path(parent), Path(parent).resolve()
@@ -33,8 +38,7 @@ def search(root: Path) -> list[Path]:
             continue
         written = _written_by_a_run(place)
         folders[:] = sorted(name for name in folders if name not in written)
-        found += [place / name for name in (*folders, *files) if name not in written]
-    return sorted(found)
+        yield place, [name for name in (*folders, *files) if name not in written]
 
 
 def is_run_folder(folder: Path) -> bool:

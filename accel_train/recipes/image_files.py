@@ -114,11 +114,16 @@ def read_coverage(file: ImageFile, size: tuple[int, int]) -> Tensor:
         return torch.from_numpy(np.array(shrunk))
 
 
-def read_depth(path: Path, units_per_meter: float) -> Tensor:
-    """(H, W) in metres, and 0 where there is none."""
+def require_depth_map(path: Path) -> None:
+    """From its header alone."""
     with opened(path) as image:
         if not image.mode.startswith("I"):
             raise ValueError("a depth map must be 16-bit grey")
+
+
+def read_depth(path: Path, units_per_meter: float) -> Tensor:
+    """(H, W) in metres, and 0 where there is none."""
+    with opened(path) as image:
         values = torch.from_numpy(np.array(image, np.float32))
     return values.where(values < 65535, 0) / units_per_meter
 

@@ -59,3 +59,19 @@ def to_quaternion(rotations: Tensor) -> Tensor:
     rows = torch.stack(entries, dim=-1).unflatten(-1, (4, 4))
     best = rows.diagonal(dim1=-2, dim2=-1).argmax(-1)
     return F.normalize(rows.take_along_dim(best[..., None, None], dim=-2)[..., 0, :], dim=-1)
+
+
+def swing(start: Tensor, end: Tensor) -> Tensor:
+    """The smallest rotation that takes the direction of one vector (3,) to that of the other."""
+    start, end = F.normalize(start, dim=0), F.normalize(end, dim=0)
+    axis = torch.linalg.cross(start, end)
+    angle = torch.atan2(axis.norm(), start @ end)
+    if axis.norm() < 1e-6:  # parallel or opposite, so any axis across them will do
+        axis = torch.linalg.cross(start, torch.eye(3)[start.abs().argmin()])
+    return from_axis_angle(angle * F.normalize(axis, dim=0))
+
+
+def nearest_rotation(matrices: Tensor) -> Tensor:
+    left, _, right = torch.linalg.svd(matrices)
+    left[..., 2] *= (left @ right).det()[..., None]
+    return left @ right

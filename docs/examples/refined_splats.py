@@ -64,7 +64,7 @@ class RefinedSplats(Splat):
 
         def error():
             seen = model.render(view.camera.moved(correction / 100), self.background).rgb
-            value = (seen - self.truth(view)).square().mean().log()
+            value = (seen - self.on_background(view)).square().mean().log()
             [correction.grad] = torch.autograd.grad(value, correction)
             return value
 

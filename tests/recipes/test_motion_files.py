@@ -2,18 +2,23 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
+from raw_imus import ideal_and_raw, with_poses
 
 from accel_train import UserError
 from accel_train.recipes.motion import clips, measures
 from accel_train.recipes.motion.bvh import read_bvh, write_bvh
+from accel_train.recipes.motion.calibration import calibrate, holds_gravity
 from accel_train.recipes.motion.irregularities import calibration_frames, mention_sliding_joints
 from accel_train.recipes.motion.prediction import smoothed
 from accel_train.recipes.motion.recording_files import read_recording, write_recording
+from accel_train.recipes.motion.rest_poses import in_one_rest_pose
 from accel_train.recipes.motion.sensors import Sensors, simulate
 from accel_train.recipes.motion.skeleton import find_sensor_joints, find_skeleton
 from accel_train.recipes.motion.walks import made_up_walks
+from accel_train.recipes.rotations import degrees_between, from_axis_angle, to_6d
 
 WALK = made_up_walks(4, 60)["walk-3"]
 
@@ -97,8 +102,7 @@ def test_recording_as_spreadsheets_save_it(recording, edit):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: {"accelerations": m.accelerations + torch.tensor([0, 9.81, 0])}, "hold gravity"),
-        (lambda m: {"distances": 100 * m.distances}, "Give them in metres"),
+        (lambda m: {"distances": 100 * m.distances}, "Give the distances in metres"),
         (lambda m: {"distances": m.distances * torch.nan}, "for over a second"),
     ],
 )
@@ -107,3 +111,111 @@ def test_recording_in_other_units_or_with_gaps_is_refused(recording, change, mes
     write_recording(path, dataclasses.replace(measured, **change(measured)))
     with pytest.raises(UserError, match=message):
         read_recording(path, skeleton, Sensors())
+
+
+@pytest.mark.parametrize(
+    ("column", "marks"),
+    [(1, ["0"] * 4), (1, ["-999"] * 4), (25, ["-9999"] * 3), (45, ["-1"]), (45, ["65535"]), (45, ["N/A"])],
+)
+def test_loggers_mark_for_a_failed_reading_counts_as_an_empty_cell(recording, column, marks):
+    path, skeleton, _ = recording
+    rows, found = [line.split(",") for line in path.read_text().splitlines()], []
+    for cells in (marks, [""] * len(marks)):
+        rows[20][column : column + len(cells)] = cells
+        path.write_text("\n".join(map(",".join, rows)))
+        found.append(vars(read_recording(path, skeleton, Sensors())))
+    torch.testing.assert_close(*found)
+
+
+def test_rates_and_widths_that_no_recording_has_are_refused(tmp_path):
+    write_bvh(tmp_path / "a.bvh", dataclasses.replace(WALK, frame_seconds=33.3))
+    with pytest.raises(UserError, match=r"Frame Time is 33\.3"):
+        read_bvh(tmp_path / "a.bvh")
+    (tmp_path / "a.csv").write_text(",".join(map(str, range(5000))))
+    with pytest.raises(UserError, match="5,000 columns"):
+        read_recording(tmp_path / "a.csv", skeleton_of(WALK), Sensors())
+
+
+def test_calibration_pose_that_a_filter_has_smeared_is_left_out():
+    rotations, translations = WALK.rotations[:1].repeat(60, 1, 1, 1), WALK.translations[:1].repeat(60, 1, 1)
+    translations[:, 0, 0] += 0.003 * torch.arange(60)
+    translations[:4, 0, 1] += torch.tensor([0.5, 0.3, 0.15, 0.05])
+    assert calibration_frames(dataclasses.replace(WALK, rotations=rotations, translations=translations)) == 4
+
+
+def test_clip_with_another_rest_pose_and_up_gets_the_same_joints():
+    torch.manual_seed(0)
+    z_up = from_axis_angle(torch.tensor([torch.pi / 2, 0, 0]))
+    axes = torch.cat([z_up[None], from_axis_angle(torch.randn(len(WALK.names) - 1, 3))])
+    above = torch.stack([axes[max(parent, 0)] for parent in WALK.parents])
+    translations = (above @ WALK.translations[..., None])[..., 0]
+    other = dataclasses.replace(WALK, rotations=above @ WALK.rotations @ axes.mT, translations=translations)
+    skeleton = skeleton_of(WALK)
+    found = in_one_rest_pose({"same": WALK, "other": other}, [WALK], skeleton.sensors)
+    assert found["same"] is WALK
+    clip = clips.to_clip(found["other"], skeleton)
+    torch.testing.assert_close(
+        skeleton.positions(clip.rotations) + clip.root[:, None], WALK.in_world()[0], atol=1e-3, rtol=0
+    )
+
+
+def test_helper_joints_and_a_clip_that_lies_down_leave_the_body_as_it_is():
+    knee = WALK.names.index("LeftLeg")
+    translations = torch.cat([WALK.translations[:, : knee + 1], WALK.translations[:, knee:]], dim=1)
+    translations[:, knee : knee + 2] /= 2
+    with_roll = dataclasses.replace(
+        WALK,
+        names=[*WALK.names[:knee], "LeftUpLegRoll", *WALK.names[knee:]],
+        parents=[*WALK.parents[: knee + 1], knee, *(p + (p >= knee) for p in WALK.parents[knee + 1 :])],
+        translations=translations,
+        rotations=torch.cat([WALK.rotations[:, :knee], torch.eye(3).expand(60, 1, 3, 3), WALK.rotations[:, knee:]], 1),
+    )
+    lying = dataclasses.replace(with_roll, rotations=with_roll.rotations.clone())
+    lying.rotations[:, 0] = from_axis_angle(torch.tensor([torch.pi / 2, 0, 0]))
+    skeleton = find_skeleton([lying, with_roll, with_roll], find_sensor_joints(with_roll.names, {}, None), None)
+    assert skeleton.up == [0, 1, 0]
+    assert skeleton.meters_per_unit == 1
+    assert [skeleton.names[joint] for joint in skeleton.limbs[2]] == ["LeftUpLeg", "LeftFoot"]
+    assert len(skeleton.body) == len(WALK.names)
+
+
+@pytest.fixture(params=[0, 1])
+def raw(request):
+    torch.manual_seed(0)
+    skeleton, chance = skeleton_of(WALK), np.random.default_rng(request.param)
+    clip = clips.to_clip(WALK, skeleton)
+    mean_pose = to_6d(clip.rotations[:, :1].mT @ clip.rotations).mean(0)
+    whole = with_poses(clip, skeleton, mean_pose, chance)
+    return *ideal_and_raw(whole, skeleton, Sensors(orientation_bias=0), chance), skeleton, mean_pose
+
+
+@pytest.mark.parametrize("unit", [1, 9.81])
+def test_raw_imus_are_calibrated_to_the_ideal_ones_but_for_a_heading(raw, unit):
+    ideal, given, skeleton, mean_pose = raw
+    given = dataclasses.replace(given, accelerations=given.accelerations / unit)
+    assert holds_gravity(given, skeleton)
+    assert not holds_gravity(ideal, skeleton)
+    found = calibrate(given, skeleton, mean_pose, "a.csv")
+    heading = (ideal.orientations @ found.orientations.mT).mean((0, 1))
+    assert heading[1, 1] > 0.999
+    assert degrees_between(heading @ found.orientations, ideal.orientations).mean() < 1
+    assert (found.accelerations @ heading.T - ideal.accelerations).norm(dim=2).mean() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: {key: value[100:] for key, value in vars(m).items() if key != "dropped"}, "1 still stretches"),
+        (lambda m: {"accelerations": -m.accelerations}, r"do not point along \+z"),
+        (lambda m: {"accelerations": 3.28 * m.accelerations}, "about 32"),
+        (lambda m: {"orientations": m.orientations[:1].expand_as(m.orientations)}, "left_forearm tilts by 0°"),
+        (
+            lambda m: {key: value[:150].flip(0) for key, value in vars(m).items() if key != "dropped"},
+            "arms hanging\\. Begin",
+        ),
+    ],
+)
+def test_raw_imus_that_make_no_sense_are_refused_with_the_cause(raw, change, message):
+    _, given, skeleton, mean_pose = raw
+    with pytest.raises(UserError, match=message):
+        calibrate(dataclasses.replace(given, **change(given)), skeleton, mean_pose, "a.csv")

@@ -17,6 +17,7 @@ from accel_train.recipes.text_files import read_text
 log = logging.getLogger(__name__)
 
 MOST_MIB = 256
+LEAST_FPS, MOST_FPS = 2, 2000
 KINDS_OF_CHANNEL = ("position", "rotation", "scale")
 STATEMENT = re.compile(
     r"\b(?:ROOT|JOINT)[ \t]+([^\r\n{]+)|\b(End[ \t]+Site)|\bOFFSET((?:\s+[^\s}]+){3})"
@@ -62,6 +63,10 @@ def read_bvh(path: Path) -> Animation:
         parts = re.fullmatch(r"(.*?)\bMOTION\s+Frames\s*:\s*(\d+)\s+Frame\s*Time\s*:\s*(\S+)(.*)", text, re.S | re.I)
         if not parts or not float(parts[3]) > 0:
             raise ValueError("it has no MOTION section with Frames and a Frame Time above 0")
+        if not 1 / MOST_FPS <= float(parts[3]) <= 1 / LEAST_FPS:
+            raise ValueError(
+                f"its Frame Time is {parts[3]}, and must be in seconds, for {LEAST_FPS} to {MOST_FPS} frames a second"
+            )
         joints = _parse_hierarchy(parts[1])
         rows = _parse_frames(path, parts[4], sum(len(joint.channels) for joint in joints))
     except ValueError as error:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
 
 import torch
@@ -12,6 +13,8 @@ from accel_train.recipes.motion.skeleton import Skeleton
 log = logging.getLogger(__name__)
 
 FRAMES_TO_COMPARE = 10
+MOST_SMEARED, TIMES_USUAL_IF_SMEARED = 6, 2
+"""A filter may have spread the jump over so many frames."""
 LEAST_JUMP, TIMES_USUAL = 0.1, 5
 """As a share of the joints' mean distance from their middle, and as a multiple of the steps that follow."""
 LEAST_SLIDE_METERS = 0.01
@@ -23,9 +26,13 @@ def calibration_frames(animation: Animation) -> int:
     size = float((positions[0] - positions[0].mean(0)).norm(dim=1).mean())
     steps = positions.diff(dim=0).norm(dim=2).mean(1)
     held = int((steps <= 1e-5 * size).cumprod(0).sum())
-    following = steps[held + 1 : held + 1 + FRAMES_TO_COMPARE]
-    is_jump = len(following) > 0 and steps[held] > max(LEAST_JUMP * size, TIMES_USUAL * float(following.quantile(0.8)))
-    return held + 1 if is_jump else 0
+    for smeared in (0, MOST_SMEARED):
+        following = steps[held + 1 + smeared :][:FRAMES_TO_COMPARE]
+        usual = float(following.quantile(0.8)) if len(following) else math.inf
+        if usual < math.inf and steps[held] > max(LEAST_JUMP * size, TIMES_USUAL * usual):
+            is_fast = steps[held:][: smeared + 1] > max(1e-3 * size, TIMES_USUAL_IF_SMEARED * usual)
+            return held + int(is_fast.cumprod(0).sum())
+    return 0
 
 
 def without_calibration(animations: Mapping[str, Animation]) -> dict[str, Animation]:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from accel_train.recipes.motion.sensors import READING_WIDTH, Sensors
+from accel_train.recipes.motion.sensors import READING_WIDTH, Sensors, distances_in, sensor_distances
 from accel_train.recipes.motion.skeleton import Skeleton
 from accel_train.recipes.rotations import from_6d, to_6d
 
@@ -22,6 +22,7 @@ class Use:
     sensors: Sensors
     sampling_steps: int
     smoothing: float
+    guidance: float
 
 
 class Block(nn.Module):
@@ -76,6 +77,17 @@ class Poser(nn.Module):
         angles = [math.pi / 2 * (1 - step / steps / 2) for step in range(steps)]  # the last half of the way in one step
         for angle, following in zip(angles, [*angles[1:], 0.0], strict=True):
             clean = self(noisy, noisy.new_full((len(noisy), 1, 1), angle), readings)
+            if self.use.guidance and self.use.sensors.uwb:
+                clean = self._guided(clean, readings)
             noise = (noisy - math.cos(angle) * clean) / math.sin(angle)
             noisy = math.cos(following) * clean + math.sin(following) * noise
         return self.from_state(noisy)
+
+    def _guided(self, state: Tensor, readings: Tensor) -> Tensor:
+        """A step down the slope of the squared gaps between the pose's own distances and the measured ones."""
+        measured = distances_in(readings, self.skeleton, self.use.sensors)
+        with torch.enable_grad():
+            state = state.detach().requires_grad_()
+            own = sensor_distances(self.skeleton.positions(self.from_state(state)[0]), self.skeleton)
+            [slope] = torch.autograd.grad(((own - measured) * (measured > 0)).square().sum() / 2, state)
+        return state.detach() - self.use.guidance * slope / (POSE_SPREAD * self.skeleton.height) ** 2

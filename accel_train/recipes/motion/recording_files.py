@@ -10,7 +10,6 @@ from torch import Tensor
 
 from accel_train import UserError
 from accel_train.recipes.motion.clips import FPS, LEAST_FRAMES
-from accel_train.recipes.motion.measures import GRAVITY
 from accel_train.recipes.motion.sensors import PAIRS, Measurements, Sensors
 from accel_train.recipes.motion.skeleton import SENSORS, Skeleton
 from accel_train.recipes.rotations import from_6d, from_quaternion, to_6d, to_quaternion
@@ -18,6 +17,10 @@ from accel_train.recipes.text_files import read_text
 
 FORMAT = "# accel-train sensor recording, format 1"
 MOST_MIB, MOST_SECONDS, LONGEST_GAP_SECONDS = 256, 3600, 1.0
+MOST_COLUMNS = 1000
+MOST_ACCELERATION = 900
+"""In m/s². No worn sensor reads as much: it is a logger's mark for a failed reading, like -999."""
+NO_READING = {"", "-", "--", "na", "n/a", "#n/a", "null", "none", "err", "error"}
 TURNS = [[f"{sensor}_q{axis}" for axis in "wxyz"] for sensor in SENSORS]
 ACCELERATIONS = [[f"{sensor}_a{axis}" for axis in "xyz"] for sensor in SENSORS]
 DISTANCES = [f"{SENSORS[first]}_to_{SENSORS[second]}" for first, second in PAIRS.T.tolist()]
@@ -32,7 +35,7 @@ def write_recording(path: Path, measured: Measurements) -> None:
 
 
 def read_recording(path: Path, skeleton: Skeleton, sensors: Sensors) -> Measurements:
-    """At 30 frames a second. An empty cell is a measurement that was not taken."""
+    """At 30 frames a second. It passes over empty cells, and a logger's marks for a failed reading."""
     columns = _read_columns(path)
     times = _columns(path, columns, ["time"])[:, 0]
     if not (len(times) > 1 and (times.diff() > 0).all()):
@@ -56,19 +59,29 @@ def read_recording(path: Path, skeleton: Skeleton, sensors: Sensors) -> Measurem
     working = [number for number, sensor in enumerate(SENSORS) if sensor != sensors.dropped]
     for number in working:
         quaternions = _columns(path, columns, TURNS[number])
-        if ((quaternions.norm(dim=1) - 1).abs() > 0.1).any():
+        felt = _columns(path, columns, ACCELERATIONS[number])
+        is_rotation = (quaternions.norm(dim=1, keepdim=True) - 1).abs() <= 0.1
+        is_marked = (quaternions == quaternions[:, :1]).all(1, keepdim=True) | quaternions.isnan().any(1, keepdim=True)
+        if not (is_rotation | is_marked).all():
             raise UserError(f"{', '.join(TURNS[number])} in {path} must be a quaternion of length 1, or empty.")
-        orientations[:, number] = from_6d(resampled(TURNS[number], to_6d(from_quaternion(quaternions))))
-        accelerations[:, number] = resampled(ACCELERATIONS[number], _columns(path, columns, ACCELERATIONS[number]))
+        has_failed = (felt.abs() > MOST_ACCELERATION).any(1, keepdim=True)
+        has_failed |= ~is_rotation & (felt == felt[:, :1]).all(1, keepdim=True)
+        if has_failed.double().mean() > 0.5:
+            raise UserError(f"Most of {', '.join(ACCELERATIONS[number])} in {path} are no readings. Give them in m/s².")
+        turns = to_6d(from_quaternion(quaternions.where(is_rotation, math.nan)))
+        orientations[:, number] = from_6d(resampled(TURNS[number], turns))
+        accelerations[:, number] = resampled(ACCELERATIONS[number], felt.masked_fill(has_failed, math.nan))
     for number, pair in enumerate(PAIRS.T.tolist()):
         if sensors.uwb and set(pair) <= set(working):
             names = [DISTANCES[number]]
-            distances[:, number] = resampled(names, _columns(path, columns, names), holds=True)[:, 0]
-
-    if accelerations[:, working].mean((0, 1)).norm() > GRAVITY / 2:
-        raise UserError(f"The accelerations in {path} hold gravity. Turn them into the world's axes, and subtract it.")
-    if distances.mean() > 3 * skeleton.height:
-        raise UserError(f"The distances in {path} are {distances.mean():.0f} on average. Give them in metres.")
+            meters = _columns(path, columns, names)
+            meters = meters.where(meters > 0, math.nan)
+            if meters.nanquantile(0.25) > 3 * skeleton.height:
+                raise UserError(
+                    f"{names[0]} in {path} is about {meters.nanmedian():.0f}. Give the distances in metres."
+                )
+            meters = meters.where(meters < 3 * skeleton.height, math.nan)
+            distances[:, number] = resampled(names, meters, holds=True)[:, 0]
     return Measurements(orientations, accelerations, distances, sensors.dropped)
 
 
@@ -76,10 +89,14 @@ def _columns(path: Path, columns: dict[str, list[str]], names: list[str]) -> Ten
     if missing := [name for name in names if name not in columns]:
         raise UserError(f"{path} has no column {missing[0]}. The run's example-recording.csv shows all that it needs.")
     try:
-        values = [[float(cell.replace(",", ".")) if cell.strip() else math.nan for cell in columns[n]] for n in names]
+        values = [[_number(cell) for cell in columns[name]] for name in names]
     except ValueError as error:
         raise UserError(f"{path}: {' or '.join(names)} has a cell that is not a number ({error}).") from None
     return torch.tensor(values, dtype=torch.float64).T
+
+
+def _number(cell: str) -> float:
+    return math.nan if cell.strip().lower() in NO_READING else float(cell.replace(",", "."))
 
 
 def _read_columns(path: Path) -> dict[str, list[str]]:
@@ -87,10 +104,13 @@ def _read_columns(path: Path) -> dict[str, list[str]]:
     if lines and FORMAT[2:-1] in lines[0] and not lines[0].strip('" \t,;').endswith(FORMAT[2:]):
         raise UserError(f"{path} is in a newer format than this accel-train reads. Upgrade it.")
     lines = [line for line in lines if not line.lstrip('" ').startswith(("#", "sep="))] or [""]
+    lines = lines[next((number for number, line in enumerate(lines[:20]) if "_qw" in line.lower()), 0) :]  # a title
     try:
         header, *rows = csv.reader(lines, delimiter=max(",;\t", key=lines[0].count), skipinitialspace=True)
     except csv.Error as error:
         raise UserError(f"{path} is not a CSV file ({error}). Save the recording as one.") from None
+    if len(header) > MOST_COLUMNS:
+        raise UserError(f"{path} has {len(header):,} columns. Give each channel a column, and each moment a row.")
     names = [name.strip().lower() for name in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path} has the column {repeated[0]} twice. Keep one.")

@@ -114,6 +114,11 @@ def to_readings(measured: Measurements, skeleton: Skeleton, sensors: Sensors) ->
     return torch.cat(readings, dim=-1)
 
 
+def distances_in(readings: Tensor, skeleton: Skeleton, sensors: Sensors) -> Tensor:
+    """In metres again, and 0 for a pair that gave none."""
+    return readings[..., -PAIRS.shape[1] :] / 3 * (skeleton.height if sensors.normalize_distances else 1)
+
+
 def record(clip: Clip, skeleton: Skeleton, sensors: Sensors, is_faulty: bool) -> Recording:
     measured = simulate(clip, skeleton, sensors, is_faulty)
     R_pelvis_world = measured.R_world_pelvis.transpose(-1, -2)

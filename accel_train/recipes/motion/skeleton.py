@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train import UserError
@@ -23,6 +24,8 @@ COMMON_NAMES = {
 }
 METERS_PER_UNIT = (1.0, 0.01, 0.001, 0.0254)
 USUAL_LEG_METERS = 0.82
+HELPER = re.compile("roll|twist|helper|corrective", re.I)
+"""Joints that rigs put along a limb's bone, for the skin."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Skeleton:
     meters_per_unit: float
     end_sites: Sequence[tuple[int, Sequence[float]]] = ()
     """As in the files, in their unit."""
+    limbs: Sequence[Sequence[int]] = ()
+    """For the four limbs: the shoulder or hip, and the wrist or ankle. Empty: the sensor's parent and first child."""
 
     def joints_in(self, animation: Animation) -> list[int]:
         """A BVH file lists a joint's descendants right after it. Names alone would not do: they may repeat."""
@@ -47,24 +52,27 @@ class Skeleton:
     @property
     def body(self) -> list[int]:
         """All joints but those beyond the wrists and the head: fingers, eyes and jaws differ by exporter."""
-        ends = [joint for joint, parent in enumerate(self.parents) if parent in self.sensors[:2]] + [self.sensors[4]]
-        return [joint for joint in range(len(self.names)) if joint in ends or not self.ancestry[joint, ends].any()]
+        wrists = [joint for joint, parent in enumerate(self.parents) if parent in self.sensors[:2]]
+        ends = [*(self.sensor_places[:2] if self.limbs else wrists), self.sensors[4]]
+        joints = [joint for joint in range(len(self.names)) if joint in ends or not self.ancestry[joint, ends].any()]
+        return [joint for joint in joints if not (self.limbs and HELPER.search(self.names[joint]))]
 
     def first_child(self, joint: int) -> int:
         return next((child for child, parent in enumerate(self.parents) if parent == joint), joint)
 
     @property
     def feet(self) -> list[int]:
-        return [self.first_child(joint) for joint in self.sensors[2:4]]
+        return self.sensor_places[2:4]
 
     @property
     def sensor_places(self) -> list[int]:
         """A sensor turns with its bone and sits at its far end: at the wrist or the ankle."""
-        return [*(self.first_child(joint) for joint in self.sensors[:4]), *self.sensors[4:]]
+        ends = [end for _, end in self.limbs] or [self.first_child(joint) for joint in self.sensors[:4]]
+        return [*ends, *self.sensors[4:]]
 
     @property
     def upper_limbs(self) -> list[int]:
-        return [self.parents[joint] for joint in self.sensors[:4]]
+        return [top for top, _ in self.limbs] or [self.parents[joint] for joint in self.sensors[:4]]
 
     @property
     def height(self) -> float:
@@ -123,13 +131,40 @@ def find_skeleton(animations: Sequence[Animation], sensors: list[int], meters_pe
     offsets = torch.stack([animation.translations.median(0).values for animation in animations]).median(0).values
     offsets[root] = 0
 
-    positions, knees = first.in_world()[0], sensors[2:4]
-    rise = (positions[:, sensors[4]] - positions[:, knees].mean(1)).mean(0)
-    up = torch.eye(3)[rise.abs().argmax()] * rise[rise.abs().argmax()].sign()
+    limbs = [_limb_of(first, joint) for joint in sensors[:4]]
     if meters_per_unit is None:
-        fitting = USUAL_LEG_METERS / 2 / max(1e-9, float(offsets[knees].norm(dim=1).mean()))  # a thigh is half a leg
+        thighs = [lineages[knee] - lineages[hip] for knee, (hip, _) in zip(sensors[2:4], limbs[2:], strict=True)]
+        thigh = float(torch.stack([offsets[sorted(bones)].norm(dim=1).sum() for bones in thighs]).mean())
+        fitting = USUAL_LEG_METERS / 2 / max(1e-9, thigh)  # a thigh is half a leg
         meters_per_unit = next((unit for unit in METERS_PER_UNIT if abs(math.log(unit / fitting)) < 0.35), fitting)
     parents = [kept.index(first.parents[joint]) if joint != root else -1 for joint in kept]
     names, meters = [first.names[joint] for joint in kept], (offsets[kept] * meters_per_unit).tolist()
     tips = [(kept.index(joint), offset) for joint, offset in first.end_sites if joint in kept]
-    return Skeleton(names, parents, meters, [kept.index(j) for j in sensors], up.tolist(), meters_per_unit, tips)
+    up, ends = find_up(animations, sensors).tolist(), [[kept.index(joint) for joint in limb] for limb in limbs]
+    return Skeleton(names, parents, meters, [kept.index(j) for j in sensors], up, meters_per_unit, tips, ends)
+
+
+def _limb_of(animation: Animation, middle: int) -> tuple[int, int]:
+    """The joints above and below an elbow or a knee, past any helpers."""
+    names, parents = animation.names, animation.parents
+    top, below = parents[middle], {middle}
+    while HELPER.search(names[top]) and parents[top] > 0:
+        top = parents[top]
+    for joint, parent in enumerate(parents):
+        if parent in below and not HELPER.search(names[joint]):
+            return top, joint
+        if parent in below:
+            below.add(joint)
+    return top, max(below)
+
+
+def rise_of(animation: Animation, sensors: Sequence[int]) -> Tensor:
+    """The mean direction from the knees to the head."""
+    positions = animation.in_world()[0]
+    return F.normalize((positions[:, sensors[4]] - positions[:, list(sensors[2:4])].mean(1)).mean(0), dim=0)
+
+
+def find_up(animations: Sequence[Animation], sensors: Sequence[int]) -> Tensor:
+    """The axis along which most clips stand. Some may lie on the floor."""
+    rise = torch.stack([rise_of(animation, sensors) for animation in animations]).sum(0)
+    return torch.eye(3)[rise.abs().argmax()] * rise[rise.abs().argmax()].sign()

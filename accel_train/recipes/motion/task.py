@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch import Tensor
 from accel_train import Data, Media, Progress, Task, UserError, import_extra
 from accel_train.recipes.constants import beside
 from accel_train.recipes.motion import clips, measures
+from accel_train.recipes.motion.bvh import Animation
 from accel_train.recipes.motion.clips import FPS, Clip
 from accel_train.recipes.motion.irregularities import mention_sliding_joints
 from accel_train.recipes.motion.model import Poser, Use
 from accel_train.recipes.motion.pictures import stick_figures, translation_plot
 from accel_train.recipes.motion.prediction import in_world, predict, write_prediction
 from accel_train.recipes.motion.recording_files import write_recording
+from accel_train.recipes.motion.rest_poses import in_one_rest_pose
 from accel_train.recipes.motion.sensors import (
     Recording,
     Sensors,
@@ -29,12 +31,13 @@ from accel_train.recipes.motion.sensors import (
     sensor_distances,
     simulate,
 )
-from accel_train.recipes.motion.skeleton import Skeleton, find_sensor_joints, find_skeleton
+from accel_train.recipes.motion.skeleton import Skeleton, find_sensor_joints, find_skeleton, find_up
 from accel_train.recipes.motion.walks import made_up_walks
 from accel_train.recipes.rotations import rotate, to_6d
 
 log = logging.getLogger(__name__)
 
+GUIDANCE = 0.5
 NamedRecordings = list[tuple[str, Recording]]
 
 
@@ -64,6 +67,8 @@ class Motion(Task):
     """Denoising steps per prediction."""
     smoothing: float = 0.05
     """Seconds over which a prediction is smoothed: the standard deviation of a window. 0: not at all."""
+    guidance: float | None = field(default=None, kw_only=True)
+    """How far each sampling step moves the pose towards the measured distances. None: as stored, or GUIDANCE."""
 
     def __post_init__(self) -> None:
         is_too_small = min(self.width, self.layers, self.sampling_steps) < 1 or self.window < clips.LEAST_FRAMES
@@ -97,9 +102,12 @@ class Motion(Task):
         more = {name: clips.read_folder(folder, "--task.test-sets") for name, folder in self.test_sets.items()}
         every = own | {f"{name}/{clip}": a for name, found in more.items() for clip, a in found.items()}
         clips.require_one_skeleton(every)
-        train, val, test = ({name: own[name] for name in names} for names in clips.split_names(list(own)))
+        splits = clips.split_names(list(own))
         joints = find_sensor_joints(next(iter(own.values())).names, self.joints, self.data)
-        skeleton = self.skeleton = find_skeleton(list(train.values()), joints, self.meters_per_unit)
+        every = in_one_rest_pose(every, [own[name] for name in splits[0]], joints)
+        train, val, test = ({name: every[name] for name in names} for names in splits)
+        more = {name: {clip: every[f"{name}/{clip}"] for clip in found} for name, found in more.items()}
+        skeleton = self.skeleton = self._find_skeleton(list(train.values()), joints)
         mention_sliding_joints(every, skeleton)
 
         def usable(animations: Mapping[str, Any], least: int) -> dict[str, Clip]:
@@ -127,14 +135,29 @@ class Motion(Task):
         )
         from_pelvis = windows.rotations[:, skeleton.sensors[-1], None].transpose(-1, -2) @ windows.rotations
         bones = asdict(skeleton)
-        info = {"end_sites": bones.pop("end_sites"), "skeleton": bones, "mean_pose": to_6d(from_pelvis).mean(0)}
+        info = {"end_sites": bones.pop("end_sites"), "limbs": bones.pop("limbs"), "skeleton": bones}
+        info["mean_pose"] = to_6d(from_pelvis).mean(0)
+        info["guidance"] = self.data_info.get("guidance", 0.0 if self.data_info else GUIDANCE)
+        self.mean_velocity = torch.cat([_velocity_in_pelvis(clip, skeleton) for clip in training.values()]).mean(0)
         return Data(windows, validation, self.tests, info=info)
+
+    def _find_skeleton(self, animations: list[Animation], joints: list[int]) -> Skeleton:
+        stored = self.data_info.get("skeleton")
+        if not stored or self.data_info.get("limbs"):
+            return find_skeleton(animations, joints, self.meters_per_unit)
+        # These weights know no helper joints, and took their up from the first clip. They keep both.
+        found = find_skeleton(animations, joints, self.meters_per_unit)
+        if any(top != found.parents[joint] for top, joint in zip(found.upper_limbs, found.sensors, strict=False)):
+            found = find_skeleton(animations, joints, self.meters_per_unit or stored["meters_per_unit"])
+        is_as_first = find_up(animations[:1], joints).tolist() == stored["up"]
+        return replace(found, limbs=(), up=stored["up"] if is_as_first else found.up)
 
     def collate_samples(self, samples: NamedRecordings) -> NamedRecordings:
         return samples  # whole clips, which differ in length
 
     def build_model(self) -> Poser:
-        skeleton = Skeleton(**self.data_info["skeleton"], end_sites=self.data_info.get("end_sites", ()))
+        info = self.data_info
+        skeleton = Skeleton(**info["skeleton"], end_sites=info.get("end_sites", ()), limbs=info.get("limbs", ()))
         of_clips = getattr(self, "skeleton", skeleton)  # `load_model` builds no data
         if (of_clips.names, of_clips.parents, of_clips.up) != (skeleton.names, skeleton.parents, skeleton.up):
             raise UserError(
@@ -142,7 +165,8 @@ class Motion(Task):
                 f"on ({len(skeleton.names)}). Retarget them to it, or train a new model."
             )
         model = Poser(skeleton, self.data_info["mean_pose"], self.width, self.layers)
-        model.use = Use(self.sensors, self.sampling_steps, self.smoothing)
+        guidance = info.get("guidance", 0.0) if self.guidance is None else self.guidance
+        model.use = Use(self.sensors, self.sampling_steps, self.smoothing, guidance)
         return model
 
     def counts(self, batch: Recording) -> dict[str, Tensor]:
@@ -172,7 +196,7 @@ class Motion(Task):
         }
 
     def metrics(self, model: Poser, batch: NamedRecordings) -> dict[str, Any]:
-        rows = [_measure(model, recording)[1] for _, recording in batch]
+        rows = [_measure(model, recording, self.mean_velocity)[1] for _, recording in batch]
         return {"clip": [name for name, _ in batch]} | _stacked(rows)
 
     def summarize(self, values: Mapping[str, Any]) -> dict[str, float]:
@@ -202,7 +226,7 @@ class Motion(Task):
         for name, dataset in sets.items():
             rows = []
             for clip_name, recording in (dataset[index] for index in range(len(dataset))):
-                found, row = _measure(model, recording)
+                found, row = _measure(model, recording, self.mean_velocity)
                 rows.append(row)
                 write_prediction(folder / "predictions" / Path(name).name / f"{clip_name}.bvh", found, model.skeleton)
             metrics[name] = self.summarize(_stacked(rows))
@@ -213,12 +237,17 @@ def _truth(recording: Recording) -> Clip:
     return in_world(recording.R_world_pelvis, recording.rotations, recording.velocity)
 
 
-def _measure(model: Poser, recording: Recording) -> tuple[Clip, dict[str, Tensor]]:
-    """The prediction and its tallies, beside the truth's own and those of the mean pose standing still."""
+def _velocity_in_pelvis(clip: Clip, skeleton: Skeleton) -> Tensor:
+    return rotate(clip.rotations[:, skeleton.sensors[-1]].mT, rate_of_change(clip.root, 0))
+
+
+def _measure(model: Poser, recording: Recording, mean_velocity: Tensor) -> tuple[Clip, dict[str, Tensor]]:
+    """The prediction and its tallies, beside the truth's own and those of the mean pose at the mean velocity."""
     skeleton, turn = model.skeleton, recording.R_world_pelvis
     with torch.autocast("cpu", enabled=False):
         found, truth = predict(model, recording.readings, turn), _truth(recording)
-        resting = in_world(turn, *model.from_state(model.mean_pose.new_zeros(len(turn), model.state_width)))
+        mean_pose, _ = model.from_state(model.mean_pose.new_zeros(len(turn), model.state_width))
+        resting = in_world(turn, mean_pose, mean_velocity.expand(len(turn), 3))
         values = measures.errors(found, truth, skeleton) | measures.plausibility(found, skeleton)
         values |= {f"{k}_baseline": v for k, v in measures.errors(resting, truth, skeleton).items()}
         return found, values | {f"{k}_truth": v for k, v in measures.plausibility(truth, skeleton).items()}

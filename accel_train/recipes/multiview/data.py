@@ -1,7 +1,9 @@
 """Sets of frames from a recording: drawn and re-aimed for training, fixed for validation."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 import torch.nn.functional as F
@@ -42,7 +44,7 @@ def view(recording: Recording, frames: Tensor, size: tuple[int, int], turns: Ten
     forward = rays[..., 2:].clamp(min=1e-3)
     grid = 2 * (rays[..., :2] / forward * recording.intrinsics[:2] + recording.intrinsics[2:]) - 1
     images = F.grid_sample(recording.rgb[frames.flatten()].float(), grid, padding_mode="border", align_corners=False)
-    depth = F.grid_sample(recording.depth[frames.flatten(), None].float(), grid, mode="nearest", align_corners=False)
+    depth = F.grid_sample(recording.depth[frames.flatten()][:, None].float(), grid, mode="nearest", align_corners=False)
     poses = recording.T_world_camera[frames]
     poses[..., :3, :3] = poses[..., :3, :3] @ turns
     depth = depth[:, 0] / forward[..., 0]
@@ -76,23 +78,39 @@ class TrainingSets:
         return view(self.recording, frames, self.size, turns, zoom)
 
 
+def fixed_set(recording: Recording, frames: Tensor, size: tuple[int, int]) -> Frames:
+    """One sample, as the cameras stood."""
+    batch = view(recording, frames[None], size, torch.eye(3), torch.ones(1, len(frames)))
+    return Frames(*(values[0] for values in vars(batch).values()))
+
+
 class ValidationSets:
-    def __init__(self, recordings: dict[str, Recording], size: tuple[int, int]) -> None:
-        self.size, steps = size, VAL_STRIDE * torch.arange(VAL_FRAMES)
-        self.sets = [
-            (recording, first + steps)
-            for name, recording in recordings.items()
-            for first in range(split_point(name, recording), len(recording.rgb) - int(steps[-1]))
-            if recording.depth[first + steps].any()
-        ]
+    """Sets that begin at the `firsts` of each recording, without those that have no depth at all."""
+
+    def __init__(self, firsts: Sequence[tuple[Recording, range]], size: tuple[int, int]) -> None:
+        self.size, self.steps = size, VAL_STRIDE * torch.arange(VAL_FRAMES)
+        self.recordings = [recording for recording, _ in firsts]
+        self.sets = torch.cat([self._sets_of(number, *pair) for number, pair in enumerate(firsts)])
+
+    def _sets_of(self, number: int, recording: Recording, firsts: range) -> Tensor:
+        """(N, 2): the recording's number, and the first frame. It reads as few depth maps as it can."""
+        with_depth, kept = set[int](), []
+        for first in firsts:
+            frames = (first + self.steps).tolist()[::-1]
+            if frames[0] >= len(recording.depth):
+                break
+            if with_depth.isdisjoint(frames):
+                with_depth.update(islice((f for f in frames if recording.depth[torch.tensor([f])].any()), 1))
+            if not with_depth.isdisjoint(frames):
+                kept.append((number, first))
+        return torch.tensor(kept, dtype=torch.long).view(-1, 2)
 
     def __len__(self) -> int:
         return len(self.sets)
 
     def __getitem__(self, index: int) -> Frames:
-        recording, frames = self.sets[index]
-        batch = view(recording, frames[None], self.size, torch.eye(3), torch.ones(1, VAL_FRAMES))
-        return Frames(*(values[0] for values in vars(batch).values()))
+        number, first = self.sets[index].tolist()
+        return fixed_set(self.recordings[number], first + self.steps, self.size)
 
 
 def jitter_colors(images: Tensor, strength: float) -> Tensor:

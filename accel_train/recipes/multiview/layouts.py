@@ -1,6 +1,7 @@
 """Find the frames of RGB-D recordings in the layouts of 7-Scenes, ScanNet and TUM."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 
 from accel_train import UserError
-from accel_train.recipes.data_folders import search
+from accel_train.recipes.data_folders import walk
 from accel_train.recipes.image_files import by_number
 from accel_train.recipes.rotations import from_quaternion
 from accel_train.recipes.scenes.frames import ImageFinder
@@ -38,15 +39,18 @@ class Listing:
     units_per_meter: float = 1000
 
 
-def find_recordings(root: Path) -> dict[Path, Listing]:
-    """By folder, at any depth."""
-    paths = search(root)
-    seven_scenes = {path.parent for path in paths if path.name.endswith(".pose.txt") and not path.name.startswith(".")}
-    scannet = {path.parent for path in paths if path.name == "pose" and (path.parent / "color").is_dir()}
-    tum = {path.parent for path in paths if path.name == "rgb.txt"}
-    readers = dict.fromkeys(tum, _list_tum) | dict.fromkeys(scannet, _list_scannet)
-    readers |= dict.fromkeys(seven_scenes, _list_seven_scenes)
-    return {folder: readers[folder](folder) for folder in sorted(readers, key=lambda f: by_number(f / "frame"))}
+def find_recordings(root: Path) -> Iterator[tuple[Path, Listing]]:
+    """Each folder with frames, at any depth, and one listing at a time."""
+    readers = {}
+    for folder, names in walk(root):
+        if any(name.endswith(".pose.txt") and not name.startswith(".") for name in names):
+            readers[folder] = _list_seven_scenes
+        elif "pose" in names and (folder / "color").is_dir():
+            readers[folder] = _list_scannet
+        elif "rgb.txt" in names:
+            readers[folder] = _list_tum
+    for folder in sorted(readers, key=lambda folder: by_number(folder / "frame")):
+        yield folder, readers[folder](folder)
 
 
 def _list_seven_scenes(folder: Path) -> Listing:

@@ -1,14 +1,18 @@
 """VGGT's shape: patch tokens, attention within and across frames in turn, a camera head and two dense heads."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel_train import UserError
 from accel_train.recipes.constants import beside
 from accel_train.recipes.hub import from_pretrained
+from accel_train.recipes.multiview.adjustment import Cameras, adjust
 from accel_train.recipes.multiview.geometry import Geometry, centred_intrinsics, from_first_camera, moved, pixel_rays
+from accel_train.recipes.multiview.matching import Matcher, cell_centres, match_features
 from accel_train.recipes.rotations import from_6d
 
 PATCH, HEAD_WIDTH = 8, 32
@@ -18,6 +22,8 @@ PATCH, HEAD_WIDTH = 8, 32
 class Prediction(Geometry):
     depth_confidence: Tensor  # (B, S, H, W), above 1
     point_confidence: Tensor
+    tracks: Tensor | None = None  # (B, S, H / 4, W / 4, 2): where each frame shows the first one's cells, in pixels
+    track_confidence: Tensor | None = None  # (B, S, H / 4, W / 4), from 0 to 1
 
 
 def convolutional_encoder(width: int) -> nn.Module:
@@ -71,7 +77,7 @@ class DenseHead(nn.Module):
 
 
 class GeometryTransformer(nn.Module):
-    def __init__(self, size: tuple[int, int], width: int, layers: int, encoder: str | None) -> None:
+    def __init__(self, size: tuple[int, int], width: int, layers: int, encoder: str | None, has_matcher: bool) -> None:
         super().__init__()
         self.size = size
         self.encoder = PretrainedEncoder(encoder, width) if encoder else convolutional_encoder(width)
@@ -82,9 +88,13 @@ class GeometryTransformer(nn.Module):
         nn.init.zeros_(last.weight), nn.init.zeros_(last.bias)
         self.camera_head = nn.Sequential(nn.Linear(2 * width, width), nn.GELU(), last)
         self.depth_head, self.point_head = DenseHead(width, 2), DenseHead(width, 4)
+        self.matcher = Matcher() if has_matcher else None
 
     def forward(self, images: Tensor) -> Prediction:
-        """For sets (B, S, 3, H, W) of any number of frames, from 0 to 1, of the model's `size`."""
+        """For sets (B, S, 3, H, W) of any number of frames, from 0 to 1, of the model's `size`.
+
+        In evaluation mode, it also tracks, and adjusts the cameras to the matches.
+        """
         sets, frames, _, height, width = images.shape
         patches = self.encoder((images.flatten(0, 1) - 0.45) / 0.225).flatten(2).transpose(1, 2) + self.places
         cameras = torch.cat([self.camera_tokens[:1], self.camera_tokens[1:].expand(frames - 1, -1, -1)])
@@ -103,4 +113,24 @@ class GeometryTransformer(nn.Module):
             depth = dense[..., 0].clamp(-8, 8).exp()
             points = pixel_rays(centred_intrinsics(fov), height, width) * depth[..., None] + 0.1 * local[..., :3]
             confidences = (1 + values[..., -1].clamp(max=8).exp() for values in (dense, local))
-            return Prediction(rotations, positions, fov, depth, moved(points, rotations, positions), *confidences)
+            cameras, tracks = Cameras(rotations, positions), []
+            if self.matcher is not None and not self.training:
+                cameras, *tracks = self._match(images.float(), cameras, centred_intrinsics(fov), depth)
+            return Prediction(*cameras, fov, depth, moved(points, *cameras), *confidences, *tracks)
+
+    def _match(self, images: Tensor, guess: Cameras, intrinsics: Tensor, depth: Tensor) -> tuple[Any, ...]:
+        """The adjusted cameras, the tracks and their confidence."""
+        assert self.matcher is not None
+        if torch.is_grad_enabled() and images.requires_grad:
+            raise UserError("Adjusted cameras give the images no gradient. Call model.train() for the camera head's.")
+        (sets, frames), centres = images.shape[:2], cell_centres(images)
+        places, confidence = centres.expand(sets, 1, -1, -1, -1), centres.new_ones(sets, 1, *centres.shape[:2])
+        if frames > 1:
+            with torch.no_grad():
+                matches = match_features(self.matcher(images), centres)
+                guess = adjust(guess, intrinsics, depth, images, matches)
+            places = torch.cat([places, matches.places[:, : frames - 1].unflatten(2, centres.shape[:2])], dim=1)
+            confidence = torch.cat(
+                [confidence, matches.weights[:, : frames - 1].unflatten(2, centres.shape[:2])], dim=1
+            )
+        return guess, (places + 1) / 2 * beside(places, self.size), confidence

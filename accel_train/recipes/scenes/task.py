@@ -2,12 +2,14 @@
 
 import logging
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import PIL.Image
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from accel_train import Data, Image, Media, Task, UserError, Video, Viewpoint
@@ -23,6 +25,7 @@ from accel_train.recipes.scenes.views import RayDataset, Rays, Scene, View, comp
 log = logging.getLogger(__name__)
 MOST_CAMERAS = 300
 """So many poses are stored with the weights, for the viewer and for videos."""
+MOST_PHOTOS_IN_MEAN = 32
 
 
 @dataclass
@@ -64,6 +67,8 @@ class SceneTask(Task):
             scene = built_in_scene(self.downscale)
         self.photo_names = [view.name for view in scene.train]
         self.held_out = {"val": scene.val, "test": scene.test}
+        some = scene.train[:: math.ceil(len(scene.train) / MOST_PHOTOS_IN_MEAN)]
+        self.mean_photo = sum(_resized(self.on_background(view), some[0]) for view in some) / len(some)
         cameras = [view.camera for view in scene.train]
         poses = [camera.T_world_camera[:3] for camera in cameras[:: math.ceil(len(cameras) / MOST_CAMERAS)]]
         if scene.faults and not self._has_begun_on(poses):
@@ -106,18 +111,21 @@ class SceneTask(Task):
     def collate_samples(self, samples: list[View]) -> list[View]:
         return samples  # whole images, which may differ in size
 
-    def truth(self, view: View) -> Tensor:
+    def on_background(self, view: View) -> Tensor:
         """(H, W, 3): its photo on the background."""
         return composite(view.rgba / 255, torch.tensor(self.background, device=view.rgba.device))
 
     def metrics(self, model: Any, batch: list[View]) -> dict[str, list[Any]]:
-        values: dict[str, list[Any]] = {"name": [view.name for view in batch], "psnr": [], "ssim": []}
+        """The baseline is the mean training photo, whatever the camera."""
+        values = defaultdict[str, list[Any]](list, name=[view.name for view in batch])
         for view in batch:
-            seen, truth = model.render(view.camera, self.background).rgb, self.truth(view)
-            errors = (seen - truth).square()
-            values["psnr"].append(psnr((errors if view.mask is None else errors[view.mask]).mean()))
-            values["ssim"].append(ssim(seen, truth, view.mask))
-        return values
+            truth = self.on_background(view)
+            guesses = {"": model.render(view.camera, self.background).rgb, "_baseline": _resized(self.mean_photo, view)}
+            for suffix, seen in guesses.items():
+                errors = (seen - truth).square()
+                values[f"psnr{suffix}"].append(psnr((errors if view.mask is None else errors[view.mask]).mean()))
+                values[f"ssim{suffix}"].append(ssim(seen, truth, view.mask))
+        return dict(values)
 
     def predict_outputs(self, model: Any, batch: list[View]) -> dict[str, list[Tensor]]:
         renderings = [model.render(view.camera, self.background) for view in batch]
@@ -141,7 +149,7 @@ class SceneTask(Task):
     def visualize(self, model: Any, batch: Rays | list[View]) -> dict[str, Media]:
         pictures: dict[str, Media] = {}
         for number, view in enumerate([] if isinstance(batch, Rays) else batch):
-            seen, truth = model.render(view.camera, self.background), self.truth(view)
+            seen, truth = model.render(view.camera, self.background), self.on_background(view)
             panels = {"render": seen.rgb, "truth": truth, "error": heat_map(4 * (seen.rgb - truth).abs().mean(2))}
             panels |= {
                 "depth": depth_map(seen.depth, seen.opacity),
@@ -165,3 +173,9 @@ class SceneTask(Task):
         around = orbit.viewpoints()
         poses = [torch.tensor([*pose, [0, 0, 0, 1]]) for pose in self.data_info.get("cameras", ())]
         return {"orbit": around, "cameras": [replace(around[0], T_world_camera=pose) for pose in poses]}
+
+
+def _resized(image: Any, view: View) -> Tensor:
+    """(H, W, 3) in the size of the view's photo, and on its device."""
+    planes = F.interpolate(image.permute(2, 0, 1)[None], view.rgba.shape[:2], mode="bilinear")
+    return planes[0].permute(1, 2, 0).to(view.rgba.device)

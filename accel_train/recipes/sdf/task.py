@@ -1,6 +1,7 @@
 """The `sdf` recipe: a mesh as a neural signed distance field with levels of detail."""
 
 import logging
+import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from accel_train import Data, Media, Mesh, Progress, Task, UserError, Viewpoint
+from accel_train.recipes.constants import beside
 from accel_train.recipes.meshes.extraction import extract_mesh, in_chunks, in_world
 from accel_train.recipes.meshes.reading import read_mesh
 from accel_train.recipes.meshes.scoring import chamfer
@@ -99,6 +101,11 @@ class Sdf(Task):
             raise UserError(
                 f"{self.data} encloses no volume, so it has no inside to learn. Give a flat surface some thickness."
             )
+        # The baseline is a ball with the solid's centre and volume, from other points than those that validate.
+        with torch.random.fork_rng(devices=[]):
+            points = torch.rand(2**14, 3) * 2 - 1
+        inside = points[self.solid.contains(points)]
+        self.ball = inside.sum(0) / max(1, len(inside)), max(0.1, (6 / math.pi * len(inside) / len(points)) ** (1 / 3))
         return Data(NearPoints(self.solid, self.points), val, info={"center": center, "radius": radius})
 
     def build_model(self) -> LevelsOfDetail:
@@ -117,12 +124,16 @@ class Sdf(Task):
     def metrics(self, model: LevelsOfDetail, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         points, is_inside = batch  # (B, P, 3), (B, P)
         seems_inside = model.distances(points.flatten(0, 1), range(self.levels)).unflatten(1, is_inside.shape) < 0
-        seems_inside = torch.cat([seems_inside, seems_inside[model.level][None]])  # and once more the one in use
+        in_use, in_ball = seems_inside[model.level], self._to_ball(points) < 0
+        seems_inside = torch.cat([seems_inside, in_use[None], in_ball[None]])
         return {"both": (seems_inside & is_inside).sum(2).T, "either": (seems_inside | is_inside).sum(2).T}
 
+    def _to_ball(self, points: Tensor) -> Tensor:
+        return (points - beside(points, self.ball[0])).norm(dim=-1) - self.ball[1]
+
     def summarize(self, values: Any) -> dict[str, Tensor]:
-        *by_level, in_use = values["both"].sum(0) / values["either"].sum(0)
-        return {"iou": in_use} | {f"iou_level{level}": iou for level, iou in enumerate(by_level)}
+        *by_level, in_use, ball = values["both"].sum(0) / values["either"].sum(0)
+        return {"iou": in_use, "iou_baseline": ball} | {f"iou_level{level}": iou for level, iou in enumerate(by_level)}
 
     def model_metrics(self, model: LevelsOfDetail) -> dict[str, float]:
         meshes = (
@@ -130,7 +141,9 @@ class Sdf(Task):
             for level, cells in enumerate(model.grids.resolutions)
         )
         distances = [chamfer(mesh, self.solid) * model.radius for mesh in meshes]
-        return {"chamfer": distances[model.level]} | {f"chamfer_level{n}": value for n, value in enumerate(distances)}
+        ball = chamfer(extract_mesh(self._to_ball, 32, torch.device("cpu")), self.solid) * model.radius
+        scores = {"chamfer": distances[model.level], "chamfer_baseline": ball}
+        return scores | {f"chamfer_level{n}": value for n, value in enumerate(distances)}
 
     def _mesh(self, model: LevelsOfDetail, level: int, cells: int) -> Mesh:
         return extract_mesh(partial(model.in_cube, level=level), cells, model.level.device, LEAST_PART)

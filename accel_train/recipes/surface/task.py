@@ -20,7 +20,7 @@ from accel_train.recipes.scenes.orbit import Orbit
 from accel_train.recipes.scenes.quality import psnr
 from accel_train.recipes.scenes.task import SceneTask
 from accel_train.recipes.scenes.views import Rays, composite
-from accel_train.recipes.surface.field import DistanceField
+from accel_train.recipes.surface.field import FIRST_RADIUS, DistanceField
 from accel_train.recipes.surface.model import SurfaceModel
 
 STEPS_PER_CACHE = 24
@@ -135,6 +135,10 @@ class Surface(SceneTask):
         if self.truth:
             threshold = self.fscore_distance or model.bounds.radius / 100
             scores |= surface_scores(self._in_world(mesh, model), self.truth, threshold)
+            # The baseline is the ball that the field starts as, in the region that the training views give.
+            ball = extract_mesh(lambda points: points.norm(dim=1) - FIRST_RADIUS, 32, torch.device("cpu"))
+            baseline = surface_scores(self._in_world(ball, model), self.truth, threshold)
+            scores |= {f"{name}_baseline": value for name, value in baseline.items()}
         return scores
 
     def _mesh(self, model: SurfaceModel) -> Mesh:

@@ -37,6 +37,13 @@ def code_points(text: str) -> Tensor:
     return torch.from_numpy(np.frombuffer(text.encode("utf-32-le"), dtype=np.int32).copy())
 
 
+def unigram_loss(train: Tensor, val: Tensor) -> float:
+    """Nats per token of the guess that reads nothing: each token's share in `train`, counted from one half."""
+    counts = train.bincount(minlength=int(val.max()) + 1).double()
+    counts[(counts > 0) | (val.bincount(minlength=len(counts)) > 0)] += 0.5
+    return float(-(counts / counts.sum()).log()[val[1:]].mean())
+
+
 class Windows:
     """Each sample has up to `context` + 1 tokens, since its targets are its inputs moved on by one."""
 

@@ -9,7 +9,15 @@ from torch import Tensor, nn
 
 from accel_train import Data, Media, Progress, Task, Text, UserError
 from accel_train.recipes.text import pretrained
-from accel_train.recipes.text.data import PADDING, Windows, built_in_text, code_points, pad_windows, read_corpus
+from accel_train.recipes.text.data import (
+    PADDING,
+    Windows,
+    built_in_text,
+    code_points,
+    pad_windows,
+    read_corpus,
+    unigram_loss,
+)
 from accel_train.recipes.text.model import GPT, continue_text
 
 
@@ -52,11 +60,10 @@ class LanguageModel(Task):
         # Weights that know every character of this text keep their alphabet.
         stored = self.data_info.get("alphabet", "")
         alphabet = stored if set(text) <= set(stored) else "".join(sorted(set(text)))
-        return Data(
-            train=Windows(encode(train), len(train), self.context, stride=1),
-            val=Windows(encode(val), len(val), self.context, stride=self.context),  # each token is predicted once
-            info={} if self.pretrained else {"alphabet": alphabet},
-        )
+        training = Windows(encode(train), len(train), self.context, stride=1)
+        validation = Windows(encode(val), len(val), self.context, stride=self.context)  # each token is predicted once
+        self.unigram_loss = unigram_loss(training.tokens, validation.tokens) * validation.tokens_per_character
+        return Data(training, validation, info={} if self.pretrained else {"alphabet": alphabet})
 
     def collate_samples(self, samples: list[Any]) -> dict[str, Tensor]:
         return pad_windows(samples)
@@ -77,6 +84,9 @@ class LanguageModel(Task):
             logits, targets = model(inputs), model.token_of(targets).where(targets != PADDING, PADDING)
         nats_per_token = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING)
         return {"loss": nats_per_token * batch["tokens_per_character"]}
+
+    def model_metrics(self, model: Any) -> dict[str, float]:
+        return {"loss_baseline": self.unigram_loss}
 
     def visualize(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Media]:
         prompt = batch["inputs"][:1, :16]
