@@ -7,7 +7,6 @@ from accel_train.base import spinning as spinning
 from accel_train.base.errors import Interrupted, UserError, import_extra
 from accel_train.commands.entry import command
 from accel_train.config.feedback import Validation
-from accel_train.config.layers import configure
 from accel_train.config.schema import Config
 from accel_train.media import Figure, Image, Media, Mesh, Text, Video, Viewpoint
 from accel_train.model.exporting import load_model
@@ -15,7 +14,7 @@ from accel_train.model.statistics import Statistic
 from accel_train.optim.rows import with_rows
 from accel_train.task import Data, Progress, Task
 from accel_train.training.step_result import Step
-from accel_train.workflows.dispatch import fit, run, validations
+from accel_train.workflows.dispatch import configure, fit, run, validations
 from accel_train.workflows.prediction import predict
 
 __all__ = [

@@ -44,6 +44,8 @@ class RunState:
     """Steps of earlier phases."""
     # Cadence
     seconds: float = 0.0
+    kept_step: int | None = None
+    """The last one whose checkpoint the viewer's Save has asked to keep for good."""
     # NonFiniteGuard
     skipped_steps: int = 0
     skipped_in_a_row: int = 0

@@ -27,6 +27,20 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def line_chart():
+    from launching import charts, skip_charts
+
+    real = charts.line_chart
+    skip_charts()
+    return real
+
+
+@pytest.fixture
+def with_charts(line_chart, monkeypatch):
+    monkeypatch.setattr("accel_train.reporting.charts.line_chart", line_chart)
+
+
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"

@@ -62,3 +62,9 @@ class Lit(Regression):
         ]
         first, second = (accel_train.Viewpoint(pose, 64, 48, 0.8, distance=3) for pose in poses)
         return {"orbit": [first], "cameras": [first, second]}
+
+
+@dataclass
+class Unlit(Lit):
+    def render_view(self, model, viewpoint):
+        raise ValueError("no <b>light</b>")

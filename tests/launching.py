@@ -1,6 +1,7 @@
 """Run the product: in this process where a real one adds nothing, else as real processes."""
 
 import gc
+import html
 import json
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ from safetensors.torch import load_file
 
 import accel_train
 from accel_train.commands.flags import parse_command
+from accel_train.reporting import charts
 
 ROOT = Path(__file__).parents[1]
 TASKS = ROOT / "tests" / "tasks.py"
@@ -69,6 +71,11 @@ def forked_launcher(config, *options):
     return launcher(config, *options)[1:]
 
 
+def skip_charts():
+    """Thousands of tiny runs would spend most of their time on charts. The report's own tests draw them."""
+    charts.line_chart = lambda title, *_: f"<figcaption>{html.escape(title)}</figcaption>"
+
+
 def _run_script(arguments, environment, log, folder, file_limit):
     gc.freeze()  # a full collection would copy every page of the server's imports
     os.setsid()
@@ -76,6 +83,7 @@ def _run_script(arguments, environment, log, folder, file_limit):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+    skip_charts()
     if "STAND_IN" in environment:
         stand_in.install()
     with open(log, "ab") as file:

@@ -1,5 +1,6 @@
 """The training command: its flags in, and one message and an honest exit status out."""
 
+import io
 import os
 import signal
 import sys
@@ -56,7 +57,31 @@ def command_for(
 
 
 @contextmanager
+def _forgiving_terminal() -> Iterator[None]:
+    """A closed pipe, or a letter that the terminal lacks, must not end the command or change its status."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 (until the process ends)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        yield
+    finally:
+        for stream in (sys.stdout, sys.stderr):
+            try:
+                stream.flush()
+            except BrokenPipeError:  # Python would try again as it exits, and give the status 120
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+@contextmanager
 def errors_for_people() -> Iterator[None]:
+    with _forgiving_terminal(), _one_message():
+        yield
+
+
+@contextmanager
+def _one_message() -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -1,7 +1,7 @@
 """`accel-train render RUN`"""
 
-import dataclasses
 import math
+import os
 from collections.abc import Iterable
 from fractions import Fraction
 from pathlib import Path
@@ -12,9 +12,10 @@ from tqdm import tqdm
 
 from accel_train.base.errors import UserError, import_extra, no_match
 from accel_train.base.files import file_name
-from accel_train.storage import own_files
+from accel_train.storage import layout, own_files
+from accel_train.storage.checkpoints import CHECKSUMS
 from accel_train.viewing.paths import along
-from accel_train.viewing.scenes import load_scene, render_layers, viewpoints_of
+from accel_train.viewing.scenes import framed, load_scene, render_layers, viewpoints_of
 
 LARGEST_SIDE = 16384
 SMPTE_170M = 6
@@ -49,7 +50,7 @@ def render(
         raise UserError(
             f"Give --fps up to 1000, --seconds up to 3600, both above 0, and --size from 2 to {LARGEST_SIDE}."
         )
-    out = out or (run if run.is_dir() else run.parent) / f"{file_name(f'{path}-{layer}' if layer else path)}.mp4"
+    out = out or _default_place(run, file_name(f"{path}-{layer}" if layer else path))
     if out.exists() or out.suffix.lower() != ".mp4":
         raise UserError(f"{out} {'exists' if out.exists() else 'does not end in .mp4'}. Choose another --out.")
     scene = load_scene(run, task)
@@ -61,7 +62,7 @@ def render(
 
     def frames() -> Iterable[Tensor]:
         for viewpoint in tqdm(along(paths[path], math.ceil(seconds * fps)), unit="frame", leave=False, disable=None):
-            layers = render_layers(*scene, dataclasses.replace(viewpoint, width=width, height=height))
+            layers = render_layers(*scene, framed(viewpoint, width, height))
             if layer is not None and layer not in layers:
                 raise no_match("--layer", layer, layers)
             yield layers[layer or next(iter(layers))]
@@ -72,6 +73,15 @@ def render(
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     print(f"Wrote {out}: {width}×{height}, {seconds:g} seconds.")
+
+
+def _default_place(source: Path, name: str) -> Path:
+    """Never inside a checkpoint, which the run may delete."""
+    folder = source if source.is_dir() else source.parent
+    if not (folder / CHECKSUMS).is_file():
+        return folder / f"{name}.mp4"
+    checkpoint = Path(os.path.abspath(folder))
+    return checkpoint.parents[checkpoint.parent.name == layout.CHECKPOINTS] / f"{name}-{checkpoint.name}.mp4"
 
 
 def write_video(path: Path, frames: Iterable[Tensor], width: int, height: int, fps: float) -> None:

@@ -25,20 +25,12 @@ LENGTHS = with_trait(Config, LENGTH)
 NOTHING_ONE_OFF = {name: getattr(Config, name) for name in with_trait(Config, ONE_OFF)}
 
 
-def configure(task: Task, loop: Callable[..., Any] | None = None, **settings: Any) -> Config:
-    """Return the config of a run of `task`: its defaults, under `settings` with the keys of a config file.
-
-    Give your copy of the loop as `loop` if it has flags of its own.
-    """
-    return apply_layers(config_class(loop)(), method_of(task, "default_settings")(), _as_lists(settings))
-
-
-def _as_lists(value: Any) -> Any:
+def as_lists(value: Any) -> Any:
     """Other libraries' containers, like Hydra's, as plain dicts and lists."""
     if isinstance(value, Mapping):
-        return {key: _as_lists(item) for key, item in value.items()}
+        return {key: as_lists(item) for key, item in value.items()}
     is_other_list = isinstance(value, Sequence) and not isinstance(value, str | bytes | tuple)
-    return list(map(_as_lists, value)) if is_other_list else value
+    return list(map(as_lists, value)) if is_other_list else value
 
 
 def config_class(loop: Callable[..., Any] | None) -> type[Config]:

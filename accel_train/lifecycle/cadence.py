@@ -44,8 +44,10 @@ class Cadence:
         """Return what is due after this step. Collective: it also settles the training time, and whether to stop."""
         run, config, state, requests = self._run, self._run.config, self._run.state, step._requests
         own = [run.clock.lap(), run.signals.received, self._checkpoints.has_failed]
-        own += ["stop" in requests, "save" in requests, "evaluate" in requests]
-        seconds, signal, failed, stop, save, evaluate = run.peers.largest(own)
+        own += ["stop" in requests, "save" in requests, "evaluate" in requests, "keep" in requests]
+        seconds, signal, failed, stop, save, evaluate, keep = run.peers.largest(own)
+        if keep:
+            state.kept_step = state.step
         earlier, state.seconds = state.seconds, state.seconds + seconds
         run.ending.seconds_of_last_step = seconds
         if signal or stop:

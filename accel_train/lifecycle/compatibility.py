@@ -52,7 +52,7 @@ def changed_settings(old: dict[str, Any], new: dict[str, Any], config: Config) -
     lines = []
     for key in before | now:
         was, is_now = before.get(key), now.get(key)
-        if was == is_now:
+        if was == is_now or repr(was) == repr(is_now):  # NaN equals nothing
             continue
         group = next((group for group in open_ended if matches(key, group)), None)
         is_comparable = group or key.count(".") > 1 or (key in before and key in now)

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+import shlex
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -49,7 +50,8 @@ def interruption(run: Run) -> Interrupted:
 def _place_of_stop(run: Run) -> str:
     kept = "nothing is saved (--checkpoint.never)" if run.config.checkpoint.never else f"saved in {run.folder}"
     notes = " without --fresh" if run.config.fresh else ""
-    return f"at step {run.state.logged_step}; {kept}. To resume, run the same command{notes} (--out {run.top})."
+    out = shlex.quote(str(run.top))
+    return f"at step {run.state.logged_step}; {kept}. To resume, run the same command{notes} (--out {out})."
 
 
 def export_model(run: Run, model: nn.Module, ema: Ema) -> None:
@@ -91,6 +93,7 @@ def _write_results(run: Run, reporter: Reporter) -> None:
     results = {"step": step} | {
         name: value for name, value in state.metrics.items() if state.metric_steps.get(name, step) == step
     }
+    results = results_files.without_many_rates(results)
     if state.best_step is not None:
         results["best_step"] = state.best_step
     reporter.conclude(results)

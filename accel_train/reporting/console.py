@@ -27,7 +27,7 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
             )
     words = []
     for own in by_set.values():
-        words += own if len(own) <= MOST_METRICS else [*own[:MOST_METRICS], "…"]
+        words += own if len(own) <= MOST_METRICS else [*own[:MOST_METRICS], "..."]
     return "  ".join(words)
 
 
@@ -35,7 +35,7 @@ class Console:
     def __init__(self, run: Run) -> None:
         self._run, self._last_line = run, -SECONDS_BETWEEN_LINES
         # On stdout: `accelerate launch` pipes stderr, which is thus never a terminal.
-        has_bar = sys.stdout.isatty() and run.config.log.level != "warning"
+        has_bar = sys.stdout is not None and sys.stdout.isatty() and run.config.log.level != "warning"
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         self._bar = (
             tqdm(total=1.0, file=sys.stdout, bar_format=layout, dynamic_ncols=True, leave=False) if has_bar else None

@@ -1,5 +1,6 @@
 """What a launch is: its model, its software and its command."""
 
+import dataclasses
 import importlib.metadata
 import platform
 import shlex
@@ -16,6 +17,7 @@ from torch import nn
 
 from accel_train.base.errors import counted
 from accel_train.base.name_globs import named_parameters
+from accel_train.config.conversion import is_data, to_plain
 from accel_train.config.privacy import HIDDEN, is_secret, without_credentials
 from accel_train.config.task_code import TaskCode
 from accel_train.config.task_lookup import task_file, task_name
@@ -74,6 +76,7 @@ def describe_launch(run: Run) -> dict[str, Any]:
         "command": shlex.join(without_secrets(sys.argv, run.turns.logs.credentials)),
         "note": run.identity["settings"]["note"],
         "rules": run.rules,
+        "changed_fields": _changed_fields(type(run.task), run.identity["settings"]["task"]),
         "loop": run.identity.get("loop"),
         "processes": run.peers.count,
         "micro_batches": run.loader.split.micro_batches,
@@ -85,6 +88,17 @@ def describe_launch(run: Run) -> dict[str, Any]:
         "versions": versions(),
         "git": _git((task_file(type(run.task)) or Path(sys.argv[0])).resolve().parent, TaskCode(run.task).files),
     }
+
+
+def _changed_fields(cls: Any, values: dict[str, Any]) -> list[str]:
+    """Those that have not their default. A report compares the others with runs that are older than the field."""
+    changed = []
+    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        is_plain = default is not dataclasses.MISSING and not is_data(default)
+        if field.name in values and not (is_plain and to_plain(default) == values[field.name]):
+            changed.append(field.name)
+    return changed
 
 
 def without_secrets(arguments: list[str], credentials: list[str]) -> list[str]:

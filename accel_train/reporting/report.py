@@ -1,30 +1,22 @@
 """One self-contained page about a run, or about several side by side."""
 
 import base64
-import json
 import math
-import os
-import shlex
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from accel_train.base.errors import UserError
+from accel_train.base.errors import counted
 from accel_train.config.conversion import flatten
-from accel_train.config.layers import read_config_file
-from accel_train.config.privacy import for_sharing, hide, without_private_paths
-from accel_train.reporting.charts import color_of, line_chart, thinned
-from accel_train.reporting.history import read_records
-from accel_train.reporting.overview import without_secrets
-from accel_train.reporting.seeds import SeedGroup, group_by_settings
+from accel_train.config.privacy import for_sharing
+from accel_train.reporting import charts
+from accel_train.reporting.charts import Chart, Marks, color_of, dashes_of
+from accel_train.reporting.run_summary import RunSummary
+from accel_train.reporting.variants import Spread, Variant, as_text, best_of, differing_keys, find_variants
 from accel_train.storage import layout
-from accel_train.storage.records import RunRecord
-from accel_train.storage.run_folder import read_record
 
 MAX_MEDIA_BYTES = 8 * 2**20
-KEPT_POINTS = 1600
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 HEAD = (
     '<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -33,68 +25,134 @@ HEAD = (
 """How every report begins, those of earlier releases too."""
 STYLE = """
 :root { color-scheme: light dark; --line: #8884; }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 2em auto; padding: 0 1em; }
-h1 { font-size: 1.5em; overflow-wrap: anywhere; } h2 { font-size: 1.15em; margin-top: 1.8em; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
-th, td { padding: .25em 1.4em .25em 0; border-bottom: 1px solid var(--line); text-align: left; }
-td { overflow-wrap: anywhere; } summary { cursor: pointer; margin: 1em 0; }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 1em; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 1.5em auto; padding: 0 1em; }
+h1 { font-size: 1.5em; margin-bottom: .1em; } h2 { font-size: 1.15em; margin: 1.6em 0 .5em; }
+h1, li, p, figcaption, .text { overflow-wrap: anywhere; } p { margin: .3em 0; }
+small, .note { opacity: .7; font-size: .85em; font-weight: normal; } td small, th small { display: block; }
+.warnings { border-left: 4px solid #d97706; background: #d977061a; padding: .6em 1em .6em 2em; margin: 1em 0; }
+.wide { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { padding: .3em 1.3em .3em 0; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top; }
+tbody th { font-weight: 500; position: sticky; left: 0; background: Canvas; } .text { min-width: 7em; }
+.number { white-space: nowrap; } .better { background: #05966926; border-radius: 3px; padding: 0 .2em; }
+.nan { color: #dc2626; font-weight: bold; } summary { cursor: pointer; margin: 1em 0; }
+.line { display: inline-block; width: 1.2em; margin-right: .35em; vertical-align: middle; border-top: 3px; }
+.legend span { margin-right: .9em; } .legend { font-size: .8em; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(320px, 100%), 1fr)); gap: 1.4em; }
 .media { display: flex; flex-wrap: wrap; gap: 1em; } .media figure { max-width: 100%; }
-figure { margin: 0; } figcaption { font-size: .9em; margin-bottom: .2em; overflow-wrap: anywhere; }
+figure { margin: 0; } figcaption { font-size: .9em; margin-bottom: .2em; }
 img { max-width: 100%; min-width: 128px; } pre { white-space: pre-wrap; border: 1px solid var(--line); padding: .6em; }
-svg text { font-size: 10px; fill: currentColor; opacity: .7; } .grid { stroke: var(--line); }
-polyline { fill: none; stroke-width: 1.5; stroke-linejoin: round; }
+svg text { font-size: 8.5px; fill: currentColor; opacity: .8; }
+@media (max-width: 500px) { table { font-size: .85em; } th, td { padding-right: .7em; } }
 """
 
 
-@dataclass(frozen=True)
-class RunSummary:
-    name: str
-    curves: dict[str, list[tuple[float, float]]]
-    results: dict[str, Any]
-    settings: dict[str, Any]
-    record: RunRecord
-    media: dict[str, Path]
+def is_report(path: Path) -> bool:
+    """Whether this page is one of ours, which a newer one may replace."""
+    with path.open("rb") as file:
+        return file.read(len(HEAD)) == HEAD.encode()
 
 
-def read_run(folder: Path, name: str) -> RunSummary:
-    record = read_record(folder)
-    if not record or not (folder / layout.CONFIG).exists():
-        raise UserError(f"{folder} is not a run folder. Name the folder that --out was.")
-    curves: dict[str, list[tuple[float, float]]] = {}
-    try:
-        for row in read_records(folder / layout.HISTORY) if (folder / layout.HISTORY).exists() else ():
-            for key, value in row.items():
-                if key != "step" and isinstance(value, int | float):
-                    curves.setdefault(key, []).append((row["step"], value))
-                    if len(curves[key]) > 8 * KEPT_POINTS:
-                        curves[key] = thinned(curves[key], KEPT_POINTS)
-        results = {"step": "unfinished"} | {key: curve[-1][1] for key, curve in curves.items()}
-        if (folder / layout.RESULTS).exists():
-            results = json.loads((folder / layout.RESULTS).read_bytes())
-    except (ValueError, KeyError, AttributeError) as error:
-        raise UserError(f"metrics.jsonl or results.json in {folder} is not as the run wrote it ({error}).") from None
-    files = sorted(path for path in (folder / layout.MEDIA).rglob("step-*") if layout.MEDIA_FILE.fullmatch(path.name))
-    files.sort(key=lambda path: len(path.stem))  # a step may have more than eight digits
-    latest = {path.parent.relative_to(folder / layout.MEDIA).as_posix(): path for path in files}
-    settings = hide(read_config_file(folder / layout.CONFIG), "", {})  # an older run may have hidden less
-    return RunSummary(name, curves, results, settings, record, latest)
-
-
-def _cell(value: Any) -> str:
-    return escape(f"{value:.5g}" if isinstance(value, float) else "" if value is None else str(value))
-
-
-def _table(runs: Sequence[RunSummary], columns: Sequence[Mapping[str, Any]], keys: Sequence[str]) -> str:
-    names = "".join(f'<th style="color:{color_of(i)}">{escape(run.name)}</th>' for i, run in enumerate(runs))
-    rows = [
-        f"<tr><th>{escape(key)}</th>{''.join(f'<td>{_cell(c.get(key))}</td>' for c in columns)}</tr>" for key in keys
+def report_of(runs: Sequence[RunSummary], unread: Sequence[str] = ()) -> str:
+    """`unread` says which folders could not be read, and why."""
+    variants, left_out = find_variants(runs)
+    shown, is_single = [*variants, *(variant for variant, _ in left_out)], len(runs) == 1
+    warnings = [text if is_single else f"{run.name}: {text}" for run in runs for text in run.warnings]
+    if not is_single:
+        warnings += [f"{variant.name} stands apart, since {reason}." for variant, reason in left_out]
+    title = runs[0].name if is_single else f"{counted(len(runs), 'run')}, {counted(len(variants), 'variant')}"
+    state = f"{'Finished' if runs[0].is_finished else 'Not finished,'} at step {runs[0].step:,}."
+    every_chart, names = charts_of(shown), [run.name for run in runs]
+    pictures = [
+        _media(tag if is_single else f"{run.name}: {tag}", run.media[tag])
+        for tag in _keys(run.media for run in runs)
+        for run in (variant.runs[0] for variant in shown)
+        if tag in run.media
     ]
-    return f"<table>{f'<tr><th></th>{names}</tr>' if len(runs) > 1 else ''}{''.join(rows)}</table>"
+    settings, differing = [variant.settings for variant in shown], differing_keys([v.settings for v in shown])
+    each_run = [Variant(run.name, [run], {}) for run in runs]
+
+    def figures(is_timing: bool) -> str:
+        own = [_figure(chart, shown) for chart in every_chart if chart.title.startswith("perf/") == is_timing]
+        return f'<div class="charts">{"".join(own)}</div>' if own else ""
+
+    sections = {
+        "Results": _results(shown, len(variants), has_colors=len(shown) > 1),
+        "Curves": figures(is_timing=False),
+        "Settings that differ": differing and _table([variant.name for variant in shown], settings, differing),
+        "Latest pictures": pictures and f'<div class="media">{"".join(pictures)}</div>',
+    }
+    details = {
+        "Each run's results": len(runs) > len(shown) and _results(each_run, 0, has_colors=False),
+        "Speed and memory": figures(is_timing=True),
+        "Last launch": _table(names, [run.last_launch for run in runs]),
+        "Every setting": _table(names, [flatten(for_sharing(run.settings)) for run in runs]),
+    }
+    items = "".join(f"<li>{escape(text)}</li>" for text in (*warnings, *unread))
+    parts = [
+        f"{HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body><h1>{escape(title)}</h1>",
+        f"<p>{state}</p>" if is_single else "",
+        f'<ul class="warnings">{items}</ul>' if items else "",
+        *(f"<h2>{name}</h2>{body}" for name, body in sections.items() if body),
+        *(f"<details><summary>{name}</summary>{body}</details>" for name, body in details.items() if body),
+    ]
+    return "\n".join([*parts, "</body></html>\n"])
 
 
-def _keys(columns: Sequence[Mapping[str, Any]]) -> list[str]:
+def _keys(columns: Iterable[Mapping[Any, Any]]) -> list[Any]:
     return list(dict.fromkeys(key for column in columns for key in column))
+
+
+def _line(number: int) -> str:
+    style = dashes_of(number).replace("dashdot", "double")
+    return f'<i class="line" style="border-top-color:{color_of(number)};border-top-style:{style}"></i>'
+
+
+def _breakable(name: str) -> str:
+    return escape(name).replace("/", "/<wbr>").replace("_", "_<wbr>").replace("=", "=<wbr>")
+
+
+def _results(variants: Sequence[Variant], compared: int, has_colors: bool) -> str:
+    """Of the first `compared` variants, the better value is marked."""
+    spreads, heads, rows = [variant.spreads() for variant in variants], [], []
+    for number, variant in enumerate(variants):
+        runs = counted(len(variant.runs), "run") if len(variant.runs) > 1 else variant.runs[0].name
+        below = "" if runs == variant.name else f"<small>{escape(runs)}</small>"
+        heads.append(f"<th>{_line(number) if has_colors else ''}{_breakable(variant.name)}{below}</th>")
+    for metric, weights in _keys(spreads):
+        own = [spread.get((metric, weights)) for spread in spreads]
+        best = best_of(metric, own[:compared], variants)
+        cells = "".join(_number(spread, best if number < compared else None) for number, spread in enumerate(own))
+        label = "while training" if weights == "training" else f"{weights} weights"
+        rows.append(f"<tr><th>{escape(metric)}<small>{label}</small></th>{cells}</tr>")
+    has_repeats = any(len(variant.runs) > 1 for variant in variants)
+    head = f"<thead><tr><th></th>{''.join(heads)}</tr></thead>" if len(variants) > 1 or has_repeats else ""
+    note = '<p class="note">Mean ± standard deviation over seeds or folds.</p>' if has_repeats else ""
+    return f'<div class="wide"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>{note}' if rows else ""
+
+
+def _number(spread: Spread | None, best: float | None) -> str:
+    if spread is None:
+        return "<td></td>"
+    mean, deviation = as_text(spread)
+    if math.isnan(spread.mean):
+        mean = f'<span class="nan">{mean}</span>'
+    elif spread.mean == best:
+        mean = f'<b class="better" title="the best">{mean}</b>'
+    steps = "–".join(f"{step:,}" for step in sorted({spread.steps[0], spread.steps[-1]}))
+    return f'<td class="number">{mean}{f" ± {deviation}" if deviation else ""}<small>step {steps}</small></td>'
+
+
+def _table(names: Sequence[str], columns: Sequence[Mapping[str, Any]], keys: Sequence[str] | None = None) -> str:
+    def cell(value: Any) -> str:
+        kind = "number" if isinstance(value, int | float) else "text"
+        return f'<td class="{kind}">{"" if value is None else escape(str(value))}</td>'
+
+    head = "".join(f"<th>{_breakable(name)}</th>" for name in ("", *names)) if len(names) > 1 else ""
+    rows = [
+        f"<tr><th>{_breakable(key)}</th>{''.join(cell(c.get(key)) for c in columns)}</tr>"
+        for key in keys or _keys(columns)
+    ]
+    return f'<div class="wide"><table><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table></div>'
 
 
 def _media(caption: str, path: Path) -> str:
@@ -107,81 +165,38 @@ def _media(caption: str, path: Path) -> str:
     return f"<figure><figcaption>{escape(caption)}, step {int(path.stem[5:])}</figcaption>{body}</figure>"
 
 
-def _varies(curve: Sequence[tuple[float, float]]) -> bool:
-    return not all(math.isclose(value, curve[0][1], rel_tol=1e-9) for _, value in curve)
+def _figure(chart: Chart, variants: Sequence[Variant]) -> str:
+    drawn = {
+        number: variants[number] for number, curve in zip(chart.marks.variants, chart.curves, strict=True) if curve
+    }
+    legend = " ".join(f"<span>{_line(number)}{escape(variant.name)}</span>" for number, variant in drawn.items())
+    below = f'<p class="legend">{legend}</p>' if len(variants) > 1 else ""
+    return f"<figure>{charts.line_chart(*chart)}{below}</figure>"
 
 
-def _facts(run: RunSummary) -> dict[str, Any]:
-    launches = run.record.get("launches", [])
-    notices = {f"notice {n}": f"step {x['step']}: {x['text']}" for n, x in enumerate(run.record.get("notices", []), 1)}
-    launch = flatten(launches[-1] if launches else {})
-    launch.pop("working_folder", None)
-    if "command" in launch:
-        words = without_secrets(shlex.split(launch["command"]), [])
-        launch["command"] = " ".join(map(without_private_paths, [Path(words[0]).name, *words[1:]] if words else []))
-    return for_sharing(launch | {"launches": len(launches)} | notices)
-
-
-def _over_seeds(group: SeedGroup) -> str:
-    rows = "".join(
-        f"<tr><th>{escape(key)}</th><td>{mean:.5g}</td><td>{deviation:.2g}</td></tr>"
-        for key, (mean, deviation) in group.spread.items()
+def charts_of(variants: Sequence[Variant]) -> list[Chart]:
+    """One for each metric that varies, the scores first. Metrics with the same curve share one."""
+    runs = [run for variant in variants for run in variant.runs]
+    order = ("val/", "test/", "train/loss", "train/", "")
+    keys = sorted(
+        _keys(run.curves for run in runs), key=lambda key: [key.startswith(start) for start in order].index(True)
     )
-    head = "<tr><th></th><th>mean</th><th>standard deviation</th></tr>"
-    return f"<h2>Over {len(group.names)} seeds</h2><p>{escape(', '.join(group.names))}</p><table>{head}{rows}</table>"
-
-
-def is_report(path: Path) -> bool:
-    """Whether this page is one of ours, which a newer one may replace."""
-    with path.open("rb") as file:
-        return file.read(len(HEAD)) == HEAD.encode()
-
-
-def report_of(folders: Sequence[Path]) -> tuple[str, list[SeedGroup]]:
-    """The page, and the groups of runs that differ in their seed alone."""
-    paths = [folder.resolve() for folder in folders]
-    names, common = [path.name for path in paths], os.path.commonpath([path.parent for path in paths])
-    names = [
-        name if names.count(name) == 1 else os.path.relpath(path, common)
-        for name, path in zip(names, paths, strict=True)
-    ]
-    runs = [read_run(folder, name) for folder, name in zip(folders, names, strict=True)]
-    results, facts = [run.results for run in runs], [_facts(run) for run in runs]
-    whole, settings = [flatten(run.settings) for run in runs], [flatten(for_sharing(run.settings)) for run in runs]
-    scores = [
-        key for key in _keys(results) if not key.startswith(("train/", "perf/", "gradients/")) or key == "train/loss"
-    ]
-    curves = {key: [run.curves.get(key, []) for run in runs] for key in _keys([run.curves for run in runs])}
-    charts = {key: line_chart(key, own) for key, own in curves.items() if any(map(_varies, own))}
-    order = sorted(
-        charts, key=lambda key: (key != "train/loss", not key.startswith("val/"), not key.startswith("test/"))
-    )
-    timings = [key for key in order if key.startswith("perf/")]
-    pictures = [
-        _media(f"{run.name}: {tag}" if len(runs) > 1 else tag, run.media[tag])
-        for tag in _keys([run.media for run in runs])
-        for run in runs
-        if tag in run.media
-    ]
-    differing = [
-        key
-        for key in _keys(settings)
-        if any(own.get(key) != side[0].get(key) for side in (whole, settings) for own in side)
-    ]
-    groups = group_by_settings(
-        [(r.name, flatten(r.settings), r.results) for r in runs if r.results.get("step") != "unfinished"]
-    )
-    title = escape(" · ".join(run.name for run in runs))
-    sections = [
-        f"<h1>{title}</h1><h2>Results</h2>{_table(runs, results, scores)}",
-        *map(_over_seeds, groups),
-        f'<h2>Latest pictures</h2><div class="media">{"".join(pictures)}</div>' if pictures else "",
-        f"<h2>Settings that differ</h2>{_table(runs, settings, differing)}" if differing else "",
-        f'<h2>Curves</h2><div class="charts">{"".join(charts[key] for key in order if key not in timings)}</div>',
-        "<details><summary>Speed and memory</summary>"
-        f'<div class="charts">{"".join(charts[key] for key in timings)}</div></details>',
-        f"<h2>Last launch</h2>{_table(runs, facts, _keys(facts))}",
-        f"<details><summary>Every setting</summary>{_table(runs, settings, _keys(settings))}</details>",
-    ]
-    page = f"{HEAD}<title>{title}</title><style>{STYLE}</style></head><body>"
-    return "\n".join([page, *sections, "</body></html>\n"]), groups
+    alike: dict[str, list[str]] = {}
+    for key in keys:
+        curves = [run.curves.get(key, []) for run in runs]
+        if any(len({f"{value:.9g}" for _, value in curve}) > 1 for curve in curves):
+            # The groups' rates mostly differ by a factor.
+            peak = max(value for curve in curves for _, value in curve) if key.startswith("train/lr") else 1
+            shape = [[f"{step} {value / (peak or 1):.6g}" for step, value in curve] for curve in curves]
+            alike.setdefault(repr(shape), []).append(key)
+    phases = runs[0].phases if all(run.phases == runs[0].phases for run in runs) else {}
+    resumes = sorted({step for run in runs for step in run.resumes})
+    found, numbers = [], [number for number, variant in enumerate(variants) for _ in variant.runs]
+    for key, *others in alike.values():
+        title = " = ".join([key, *others])
+        if others and key.startswith("train/lr"):
+            title = f"{key}, and {counted(len(others), 'other')} in proportion"
+        baselines = {f"{value:.6g}" for run in runs for _, value in run.curves.get(f"{key}_baseline", [])}
+        marks = Marks(numbers, phases, resumes, float(baselines.pop()) if len(baselines) == 1 else None)
+        found.append(Chart(title, [run.curves.get(key, []) for run in runs], marks))
+    return found

@@ -1,25 +1,43 @@
 """The final metrics: `results.json`, `results.csv` and the closing words."""
 
 import csv
+import itertools
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from accel_train.base.errors import counted
 from accel_train.base.files import strict_json
 from accel_train.reporting.console import format_metrics
 from accel_train.reporting.report import report_of
+from accel_train.reporting.run_summary import read_run
 from accel_train.storage import layout, own_files
+
+MOST_RATES = 8
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], folder: Path) -> None:
+    """As a file of the run in `folder`."""
+    with own_files.replacing(path, folder) as partial:
+        write_rows(partial, itertools.chain([header], rows))
+
+
+def write_rows(path: Path, rows: Iterable[Sequence[Any]]) -> None:
     def as_text(cell: Any) -> Any:
         is_formula = isinstance(cell, str) and cell.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r"))
         return f"'{cell}" if is_formula else cell  # or a spreadsheet would run it
 
-    with own_files.replacing(path, folder) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(as_text, header))
-        writer.writerows(map(as_text, row) for row in rows)
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        csv.writer(file).writerows(map(as_text, row) for row in rows)
+
+
+def without_many_rates(results: dict[str, Any]) -> dict[str, Any]:
+    """The largest stands for the rates of many groups. metrics.jsonl has them all."""
+    rates = {name: value for name, value in results.items() if name.startswith("train/lr/")}
+    if len(rates) <= MOST_RATES:
+        return results
+    return {name: value for name, value in results.items() if name not in rates} | {"train/lr": max(rates.values())}
 
 
 def write_results(folder: Path, results: dict[str, Any], sets: Iterable[str], with_report: bool = True) -> None:
@@ -39,7 +57,7 @@ def write_results(folder: Path, results: dict[str, Any], sets: Iterable[str], wi
     write_csv(folder / layout.RESULTS_TABLE, ["set", "step", *metrics], rows, folder)
     own_files.write_json(folder / layout.RESULTS, results)
     if with_report:
-        own_files.write_text(folder / layout.REPORT, report_of([folder])[0])
+        own_files.write_text(folder / layout.REPORT, report_of([read_run(folder, folder.resolve().name)]))
 
 
 def closing_summary(folder: Path, results: Mapping[str, Any]) -> str:
@@ -53,6 +71,8 @@ def closing_summary(folder: Path, results: Mapping[str, Any]) -> str:
     }
     lines = [f"  {what:10} {path}" for what, path in places.items() if path.exists()]
     if (folder / layout.TENSORBOARD).exists():
-        lines.append(f"  {'curves':10} tensorboard --logdir {folder / 'tensorboard'}")
+        lines.append(f"  {'curves':10} tensorboard --logdir {shlex.quote(str(folder / layout.TENSORBOARD))}")
     shown = format_metrics(scores or {"train/loss": results.get("train/loss")})
+    if skipped := results.get("train/skipped_steps"):
+        shown += f"  ({counted(int(skipped), 'step')} skipped as not finite)"
     return "\n".join([f"Finished at step {results['step']}: {shown}", *lines])

@@ -32,8 +32,12 @@ class _Terminal(logging.Handler):
         is_warning = record.levelno >= logging.WARNING
         text = record.getMessage()
         stream = sys.stderr if is_warning else sys.stdout
+        if stream is None:  # closed before Python started
+            return
+        text = f"Warning: {text}" if is_warning and not text.startswith("Notice") else text
+        encoding = getattr(stream, "encoding", None) or "utf-8"
         with suppress(OSError, ValueError):  # a launcher that died took the pipe with it; the run must still save
-            tqdm.write(f"Warning: {text}" if is_warning and not text.startswith("Notice") else text, file=stream)
+            tqdm.write(text.encode(encoding, "replace").decode(encoding), file=stream)
             stream.flush()
 
 

@@ -24,7 +24,10 @@ class Parent(NamedTuple):
 
 def parent_settings(checkpoint: Path, out: Path | None) -> Parent | None:
     """Also where the run goes back to a checkpoint of its own. Once that is gone, the fork in `out` has them."""
-    if (checkpoint / MANIFEST).is_file():
+    record = read_record(out) if out else {}
+    # A fork of an earlier release did not start from its parent's settings, so it goes on with its own.
+    is_older_fork = "parent_id" in record and "rules" not in (record.get("launches") or [{"rules": None}])[0]
+    if (checkpoint / MANIFEST).is_file() and not is_older_fork:
         manifest = read_manifest(checkpoint)
         settings, hashes = dict(manifest["identity"]["settings"]), manifest["identity"].get("hidden")
         is_older = manifest["identity"].get("rules", FIRST_RULES) == FIRST_RULES
@@ -33,8 +36,8 @@ def parent_settings(checkpoint: Path, out: Path | None) -> Parent | None:
             if not (top / layout.CONFIG).is_file():
                 return None
             settings, hashes = read_config_file(top / layout.CONFIG), read_hidden_fields(top)
-        is_own = out is not None and read_record(out).get("run_id") == manifest["run_id"]
-    elif out and read_record(out).get("resumed_from"):
+        is_own = record.get("run_id") == manifest["run_id"]
+    elif out and record.get("resumed_from"):
         settings, hashes = read_config_file(out / layout.CONFIG), read_hidden_fields(out)
         is_older, is_own = hashes is None, True
     else:
@@ -43,6 +46,7 @@ def parent_settings(checkpoint: Path, out: Path | None) -> Parent | None:
     if not is_own:  # two runs must not share a mirror, or a name in a tracker
         kept["checkpoint"] = kept["checkpoint"] | {"remote": None}
         kept["track"] = kept["track"] | {"name": None}
+    kept["distributed"] = {key: value for key, value in kept["distributed"].items() if key not in ("shard", "backend")}
     if (
         settings["checkpoint"].get("leave_out_frozen")
         or settings["checkpoint"].get("leave_out")

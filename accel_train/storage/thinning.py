@@ -35,7 +35,8 @@ class Thinning:
             if not manifest or not is_own(step, manifest):
                 continue
             intervals.add(manifest["identity"]["settings"]["checkpoint"]["keep_every"])
-            if any(interval and manifest["state"]["step"] % interval == 0 for interval in intervals):
+            state = manifest["state"]
+            if state.get("kept_step") == state["step"] or any(n and state["step"] % n == 0 for n in intervals):
                 self._lasting.add(step)
             elif step not in needed:
                 unneeded[step] = manifest

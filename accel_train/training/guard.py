@@ -14,6 +14,8 @@ from accel_train.training.step_result import Outcome
 
 log = logging.getLogger(__name__)
 
+MOST_CAUSES = 2
+
 
 def skips_in_a_row(state: RunState) -> int:
     """Up to the step that was last counted."""
@@ -62,9 +64,9 @@ class NonFiniteGuard:
                 f"the gradient is not finite (NaN or inf), though its terms ({shortlist(outcome.sums)}) are, "
                 f"on {samples}"
             ]
-        log.warning(
-            f"Skipped step {state.logged_step + 1}: {'; '.join(causes)}.{how_to_replay(run, state.logged_step + 1)}"
-        )
+        more = f"; and {len(causes) - MOST_CAUSES} more" if len(causes) > MOST_CAUSES else ""
+        step = state.logged_step + 1
+        log.warning(f"Skipped step {step}: {'; '.join(causes[:MOST_CAUSES])}{more}.{how_to_replay(run, step)}")
         state.skipped_in_a_row += 1
         if state.skipped_in_a_row >= run.config.optim.max_skips:
             raise UserError(
@@ -74,7 +76,7 @@ class NonFiniteGuard:
             )
 
 
-def name_samples(micro_batches: list[MicroBatch], limit: int = 128) -> str:
+def name_samples(micro_batches: list[MicroBatch], limit: int = 16) -> str:
     indices: dict[str, list[int]] = {}
     for micro in micro_batches:
         for name, some in micro.samples:

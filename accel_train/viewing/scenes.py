@@ -1,5 +1,6 @@
 """What the viewer and `render` need of a task: a model that it can render, and pictures of it."""
 
+import dataclasses
 import math
 import shlex
 from collections.abc import Mapping, Sequence
@@ -47,6 +48,14 @@ def load_scene(run: Path, own_task: str | None) -> tuple[Task, nn.Module]:
 def viewpoints_of(task: Task, model: nn.Module) -> Mapping[str, Sequence[Viewpoint]]:
     with torch.no_grad():
         return task.viewpoints(model) if defines(task, "viewpoints") else {}
+
+
+def framed(viewpoint: Viewpoint, width: int, height: int) -> Viewpoint:
+    """At this size, and zoomed out where that is narrower, so that the subject still fits."""
+    half_height = math.tan(viewpoint.fov_y / 2)
+    half_subject = half_height * min(1, viewpoint.width / viewpoint.height)
+    fov_y = 2 * math.atan(max(half_height, half_subject * height / width))
+    return dataclasses.replace(viewpoint, width=width, height=height, fov_y=fov_y)
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """The page in the browser, served by viser. Its threads only note wishes: all rendering is done by who calls `draw`."""
 
+import html
+import logging
 import math
 import socket
 import time
@@ -12,15 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accel_train.base.errors import UserError, import_extra
+from accel_train.base.errors import ONCE, UserError, import_extra
+from accel_train.config.privacy import without_credentials
 from accel_train.config.schema import ViewerConfig
 from accel_train.media import Viewpoint
 from accel_train.viewing.origins import own_pages_only
-from accel_train.viewing.scenes import FROM_THE_FRONT
+from accel_train.viewing.scenes import FROM_THE_FRONT, framed
+
+log = logging.getLogger(__name__)
 
 MOVING_SECONDS, STILL_SECONDS = 0.08, 2.0
 """What a picture may take while the camera moves, and once it rests. Its size follows from that."""
-RESTS_AFTER = 0.3
+RESTS_AFTER, SECONDS_TO_DELIVER = 0.3, 1.0
 LEAST_PIXELS, MOST_PIXELS = 64 * 64, 1280 * 720
 Render = Callable[[Viewpoint], Mapping[str, Tensor]]
 
@@ -30,17 +35,22 @@ def import_viser() -> Any:
 
 
 @dataclass
-class Shown:
-    """The last picture that one browser got."""
+class Tab:
+    """One browser tab: its own controls, and the last picture that it got."""
 
-    wish: tuple[Any, ...]
-    version: object
-    is_rough: bool
-    at: float
+    layer: Any
+    cameras: Any
+    """Its checkbox."""
+    frustums: Any = None
+    aspect: float | None = None
+    wish: tuple[Any, ...] | None = None
+    version: object = None
+    is_rough: bool = False
+    drawn_at: float = 0.0
 
 
 class Viewer:
-    def __init__(self, address: ViewerConfig, paths: Mapping[str, Sequence[Viewpoint]], has_controls: bool) -> None:
+    def __init__(self, address: ViewerConfig, paths: Mapping[str, Sequence[Viewpoint]], buttons: Sequence[str]) -> None:
         self._viser = import_viser()
         _require_address(address)
         with ExitStack() as on_failure:
@@ -50,20 +60,20 @@ class Viewer:
             on_failure.pop_all()
         self._server = server
         self.url = f"http://{address.host}:{server.get_port()}"
-        self._shown: dict[int, Shown] = {}
+        self._tabs: dict[int, Tab] = {}
+        self._said = self._trouble = ""
         self._pixels_per_second = LEAST_PIXELS / MOVING_SECONDS
         self._presses: list[str] = []
 
         server.gui.configure_theme(show_logo=False, show_share_button=False)  # sharing would open a public tunnel
-        self._status = server.gui.add_text("Status", "", multiline=True, disabled=True)
-        self._layer = server.gui.add_dropdown("Layer", ["colour"])
-        self._pause = server.gui.add_checkbox("Pause", False, visible=has_controls)
-        for name in ("Save", "Stop") if has_controls else ():
-            server.gui.add_button(name).on_click(lambda _, name=name: self._presses.append(name))
+        self._status = server.gui.add_html("")
+        self._pause = server.gui.add_checkbox("Pause", False, visible=bool(buttons))
+        self._buttons = [server.gui.add_button(name) for name in buttons]
+        for button in self._buttons:
+            button.on_click(lambda _, name=button.label: self._presses.append(name))
         orbit = paths.get("orbit") or paths.get("cameras") or [FROM_THE_FRONT]
+        self._start, self._cameras = orbit[0], paths.get("cameras") or ()
         self._look_from(orbit[0], _up_of(orbit))
-        if cameras := paths.get("cameras"):
-            self._add_cameras(cameras)
 
     def _look_from(self, start: Viewpoint, up: Tensor) -> None:
         pose, camera = start.T_world_camera, self._server.initial_camera
@@ -72,11 +82,9 @@ class Viewer:
         camera.up, camera.fov = up.tolist(), start.fov_y
         camera.near, camera.far = start.distance / 100, start.distance * 100
 
-    def _add_cameras(self, cameras: Sequence[Viewpoint]) -> None:
-        scene, switch = self._server.scene, self._server.gui.add_checkbox("Cameras", False)
-        parent = scene.add_frame("/cameras", show_axes=False, visible=False)
-        switch.on_update(lambda _: setattr(parent, "visible", switch.value))
-        for number, camera in enumerate(cameras):
+    def _add_frustums(self, scene: Any) -> Any:
+        parent = scene.add_frame("/cameras", show_axes=False)
+        for number, camera in enumerate(self._cameras):
             pose = camera.T_world_camera.double().numpy()
             scene.add_camera_frustum(
                 f"/cameras/{number}",
@@ -87,9 +95,13 @@ class Viewer:
                 wxyz=self._viser.transforms.SO3.from_matrix(pose[:3, :3]).wxyz,
                 position=pose[:3, 3],
             )
+        return parent
 
     @property
     def is_paused(self) -> bool:
+        """A pause ends with the last tab, since nobody could end it then."""
+        if self._pause.value and not self._server.get_clients():
+            self._pause.value = False
         return bool(self._pause.value)
 
     def take_presses(self) -> set[str]:
@@ -97,27 +109,64 @@ class Viewer:
         return {self._presses.pop() for _ in range(len(self._presses))}
 
     def say(self, status: str) -> None:
-        if self._status.value != status:
-            self._status.value = status
+        self._said = status
+        lines = "<br>".join(map(html.escape, f"{status}\n{self._trouble}".strip().splitlines()))
+        content = (
+            f'<div role="status" style="padding: 0 .8em .6em; font-size: .85em; overflow-wrap: anywhere">{lines}</div>'
+        )
+        if self._status.content != content:
+            self._status.content = content
 
-    def draw(self, render: Render, version: object) -> None:
-        """Send a picture to each browser whose camera or layer has changed, or that has seen another `version`."""
+    def say_goodbye(self, status: str) -> None:
+        """Also in a note over the picture, since the page dims its controls once the server has gone."""
+        self.say(status)
+        for control in (self._pause, *self._buttons):
+            control.visible = False
+        for client in self._server.get_clients().values():
+            client.add_notification(status, "This tab follows the run if it starts again.", auto_close_seconds=None)
+
+    def draw(self, render: Render, version: object, is_last: bool = False) -> None:
+        """Send a picture to each tab whose camera or layer has changed, or that has seen another `version`."""
         clients = self._server.get_clients()
-        self._shown = {number: shown for number, shown in self._shown.items() if number in clients}
+        self._tabs = {number: tab for number, tab in self._tabs.items() if number in clients}
         for number, client in clients.items():
-            camera, shown = client.camera, self._shown.get(number)
+            camera = client.camera
             if not camera.update_timestamp or not camera.image_width * camera.image_height:
                 continue
-            wish = (*camera.position, *camera.wxyz, camera.fov, camera.aspect, self._layer.value)
-            is_moving = shown is None or wish != shown.wish
-            if shown and not is_moving:
-                is_due = time.monotonic() - shown.at > RESTS_AFTER if shown.is_rough else version != shown.version
-                if not is_due:
-                    continue
-            self._send(client, render, MOVING_SECONDS if is_moving else STILL_SECONDS)
-            self._shown[number] = Shown(wish, version, is_moving, time.monotonic())
+            if number not in self._tabs:
+                layer = client.gui.add_dropdown("Layer", ["colour"])
+                self._tabs[number] = Tab(layer, client.gui.add_checkbox("Cameras", False, visible=bool(self._cameras)))
+            tab = self._tabs[number]
+            self._arrange(client, tab)
+            wish = (*camera.position, *camera.wxyz, camera.fov, camera.aspect, tab.layer.value)
+            is_moving = wish != tab.wish and not is_last
+            is_due = time.monotonic() - tab.drawn_at > RESTS_AFTER if tab.is_rough else version != tab.version
+            if is_moving or is_due or is_last:
+                self._try_to_send(client, tab, render, MOVING_SECONDS if is_moving else STILL_SECONDS)
+                tab.wish, tab.version, tab.is_rough, tab.drawn_at = wish, version, is_moving, time.monotonic()
 
-    def _send(self, client: Any, render: Render, seconds: float) -> None:
+    def _arrange(self, client: Any, tab: Tab) -> None:
+        camera = client.camera
+        if tab.aspect != camera.aspect:
+            tab.aspect = camera.aspect
+            camera.fov = framed(self._start, camera.image_width, camera.image_height).fov_y
+        if tab.cameras.value and tab.frustums is None:
+            tab.frustums = self._add_frustums(client.scene)
+        if tab.frustums is not None:
+            tab.frustums.visible = tab.cameras.value
+
+    def _try_to_send(self, client: Any, tab: Tab, render: Render, seconds: float) -> None:
+        try:
+            self._send(client, tab, render, seconds)
+            self._trouble = ""
+        except Exception as error:  # a picture is not worth the run
+            trouble = f"Rendering failed: {type(error).__name__}: {without_credentials(str(error))[:300]}"
+            if not self._trouble:
+                log.warning(trouble, exc_info=True, extra=ONCE)
+            self._trouble = trouble
+        self.say(self._said)
+
+    def _send(self, client: Any, tab: Tab, render: Render, seconds: float) -> None:
         camera = client.camera
         pixels = min(MOST_PIXELS, camera.image_width * camera.image_height, self._pixels_per_second * seconds)
         height = math.ceil(math.sqrt(max(LEAST_PIXELS, pixels) / camera.aspect))
@@ -128,12 +177,14 @@ class Viewer:
         began = time.perf_counter()
         layers = render(viewpoint)
         self._pixels_per_second = viewpoint.width * height / (time.perf_counter() - began)
-        if tuple(layers) != tuple(self._layer.options):
-            self._layer.options = list(layers)
-        client.scene.set_background_image(layers[self._layer.value].numpy(), format="jpeg", jpeg_quality=90)
+        if tuple(layers) != tuple(tab.layer.options):
+            tab.layer.options = list(layers)
+        client.scene.set_background_image(layers[tab.layer.value].numpy(), format="jpeg", jpeg_quality=90)
 
     def close(self) -> None:
         self._server.flush()
+        if self._server.get_clients():
+            time.sleep(SECONDS_TO_DELIVER)
         self._server.stop()
 
 

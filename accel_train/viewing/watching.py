@@ -5,10 +5,11 @@ import logging
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 from torch import Tensor, nn
 
-from accel_train.base.errors import UserError
+from accel_train.base.errors import Interrupted, UserError
 from accel_train.base.refused_pairs import RefusedPair
 from accel_train.config.feedback import Feedback
 from accel_train.config.schema import Config, called
@@ -16,6 +17,8 @@ from accel_train.context import Run
 from accel_train.media import Viewpoint
 from accel_train.model.buffer_rollback import rolled_back
 from accel_train.model.modes import evaluation_mode
+from accel_train.storage import layout
+from accel_train.storage.checkpoints import checkpoint_name, step_of
 from accel_train.task import Task
 from accel_train.training.step_result import Step
 from accel_train.viewing.scenes import render_layers, require_renderer, viewpoints_of
@@ -35,7 +38,7 @@ def watched(task: Task, config: Config, train: Callable[[Config], Steps]) -> Ste
     import_viser()
     feedback = config._call.feedback or Feedback()
     with (
-        closing(Watcher()) as watcher,
+        Watcher() as watcher,
         closing(train(called(dataclasses.replace(config, view=False), feedback=feedback))) as steps,
     ):
         for step in steps:
@@ -53,13 +56,25 @@ class Watcher:
 
     def __init__(self) -> None:
         self._viewer: Viewer | None = None
-        self._has_started = self._has_failed = False
+        self._run: Run | None = None
         self._version, self._next_version_at = 0, 0.0
+        self._is_paused, self._next_status_at = False, 0.0
+        self._saved = ""
+        self._saving: Path | None = None
+        """The checkpoint that Save last asked for."""
+
+    def __enter__(self) -> "Watcher":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._viewer is not None and self._run is not None:
+            self._viewer.say_goodbye(_last_words(self._run, error))
+            self._viewer.close()
 
     def serve(self, run: Run, step: Step) -> None:
         """Collective. Returns at once unless a browser waits for a picture or has paused the run."""
-        if not self._has_started:
-            self._has_started = True
+        is_first, self._run = self._run is None, run
+        if is_first:
             if run.built.sharded_root is not None:
                 raise RefusedPair("sharded viewer")
             run.peers.on_main(lambda: self._start(run, step.model))
@@ -71,7 +86,8 @@ class Watcher:
 
     def _start(self, run: Run, model: nn.Module) -> None:
         with _without_trace(run, model):
-            self._viewer = Viewer(run.config.viewer, viewpoints_of(run.task, model), has_controls=True)
+            buttons = ["Stop"] if run.config.checkpoint.never else ["Save", "Stop"]
+            self._viewer = Viewer(run.config.viewer, viewpoints_of(run.task, model), buttons)
         log.info(f"The viewer is at {self._viewer.url}")
 
     def _attend(self, run: Run, step: Step) -> bool:
@@ -80,13 +96,21 @@ class Watcher:
             return False
         presses = viewer.take_presses()
         if "Save" in presses:
-            step.request_save()
+            step._requests.update(("save", "keep"))
+            self._saving = run.folder / layout.CHECKPOINTS / checkpoint_name(step.step)
         if "Stop" in presses:
             step.request_stop()
-        if viewer.is_paused or time.monotonic() > self._next_version_at:
+        if viewer.is_paused != self._is_paused:
+            self._is_paused = not self._is_paused
+            log.warning(
+                f"Notice: the viewer has {'paused' if self._is_paused else 'continued'} the run at step {step.step}."
+            )
+        if self._is_paused or presses or time.monotonic() > self._next_version_at:
             self._version, self._next_version_at = step.step, time.monotonic() + 1
-            trouble = "\nRendering failed: see the log" if self._has_failed else ""
-            viewer.say(f"Step {step.step} ({step.progress.fraction:.0%})\nLoss {step.loss:.4g}{trouble}")
+            self._next_status_at = 0.0
+        if time.monotonic() > self._next_status_at or self._saving:
+            self._next_status_at = time.monotonic() + 0.25
+            viewer.say(self._status(step))
 
         def render(viewpoint: Viewpoint) -> dict[str, Tensor]:
             began = time.monotonic()
@@ -96,19 +120,31 @@ class Watcher:
             self._next_version_at = max(self._next_version_at, now + TRAINING_PER_PICTURE * (now - began))
             return layers
 
-        try:
-            if not self._has_failed:
-                viewer.draw(render, self._version)
-        except Exception:  # a picture is not worth the run
-            self._has_failed = True
-            log.warning("The viewer could not render, and stays as it is. Training continues.", exc_info=True)
-        return (
-            viewer.is_paused and not presses
-        )  # a save is written after the yield, so a paused run takes one more step
+        is_last = "Stop" in presses or run.is_trained
+        viewer.draw(render, self._version, is_last)
+        if run.is_trained:
+            viewer.say(f"Step {step.step}: trained. Evaluating and exporting.")
+        # A save is written after the yield, so a paused run takes one more step.
+        return self._is_paused and not presses
 
-    def close(self) -> None:
-        if self._viewer is not None:
-            self._viewer.close()
+    def _status(self, step: Step) -> str:
+        if self._saving:
+            is_written = self._saving.exists()
+            number = step_of(self._saving.name)
+            self._saved = f"Saved step {number}, which is kept." if is_written else f"Saving step {number}."
+            self._saving = None if is_written else self._saving
+        state = "paused" if self._is_paused else "training"
+        return f"Step {step.step} ({step.progress.fraction:.0%}), {state}\nLoss {step.loss:.4g}\n{self._saved}"
+
+
+def _last_words(run: Run, error: BaseException | None) -> str:
+    step = run.state.logged_step
+    if run.ending.is_complete and error is None:
+        return f"Finished at step {step}"
+    is_saved = (run.folder / layout.CHECKPOINTS / checkpoint_name(step)).exists()
+    if isinstance(error, Exception) and not isinstance(error, Interrupted):
+        return f"Failed after step {step}, {'saved' if is_saved else 'not saved'}: see the terminal"
+    return f"Stopped at step {step}, {'saved' if is_saved else 'not saved'}"
 
 
 @contextmanager

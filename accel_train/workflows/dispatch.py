@@ -2,23 +2,44 @@
 
 import dataclasses
 import json
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from accel_train.base.errors import UserError, no_match
+from accel_train.config.conversion import public_fields
 from accel_train.config.feedback import Feedback, Validation
-from accel_train.config.layers import config_class, configure
+from accel_train.config.layers import apply_layers, as_lists, config_class, nest
 from accel_train.config.schema import Config, called
+from accel_train.config.stored_settings import refuse_hidden_settings
 from accel_train.config.task_lookup import refuse_training_on_import
 from accel_train.storage import layout
-from accel_train.task import Task
+from accel_train.storage.forks import parent_settings
+from accel_train.task import Task, method_of
 from accel_train.training.step_result import Step
 from accel_train.viewing.watching import watched
 from accel_train.workflows.dry_run import dry_run
 from accel_train.workflows.eval_only import evaluate_only
 from accel_train.workflows.phases import Loop, run_phases
+
+
+def configure(task: Task, loop: Callable[..., Any] | None = None, **settings: Any) -> Config:
+    """Return the config of a run of `task`: its defaults, under `settings` with the keys of a config file.
+
+    With `resume`, the settings of that checkpoint's run lie between the two. Give your copy of the loop as `loop` if it
+    has flags of its own.
+    """
+    base, given, inherited = config_class(loop)(), as_lists(settings), {}
+    if given.get("resume"):
+        out = Path(given["out"]).expanduser() if given.get("out") else None
+        if parent := parent_settings(Path(given["resume"]).expanduser(), out):
+            inherited = {key: value for key, value in nest(parent.settings).items() if key in public_fields(base)}
+    config = apply_layers(base, method_of(task, "default_settings")(), inherited, given)
+    if inherited:
+        refuse_hidden_settings(config)
+    return config
 
 
 def run(task: Task, config: Config | None = None, loop: Loop | None = None) -> Generator[Step, None, None]:

@@ -12,7 +12,10 @@ from scipy.spatial.transform import Rotation
 from accel_train import UserError
 from accel_train.recipes import rotations
 from accel_train.recipes.multiview import Multiview, geometry
-from accel_train.recipes.multiview.data import GAP, TrainingSets, ValidationSets, split_point
+from accel_train.recipes.multiview.adjustment import Cameras, adjust
+from accel_train.recipes.multiview.baseline import fit_blind_guess
+from accel_train.recipes.multiview.data import GAP, TrainingSets, ValidationSets, fixed_set, split_point
+from accel_train.recipes.multiview.matching import Matches, ordered_pairs
 from accel_train.recipes.multiview.reconstruct import reconstruct
 from accel_train.recipes.multiview.recordings import read_recordings
 from accel_train.recipes.multiview.rooms import made_up_room
@@ -82,9 +85,51 @@ def test_camera_and_depth_figures_equal_closed_forms():
     )
 
 
+@pytest.mark.parametrize("is_guess_good", [True, False])
+def test_adjustment_finds_the_true_cameras_from_matches_of_which_a_third_are_wrong(room, is_guess_good):
+    torch.manual_seed(0)
+    frames = fixed_set(room, torch.tensor([30, 38, 46]), (64, 48))
+    images, K = frames.images[None], frames.intrinsics[None]
+    truth = geometry.normalized_targets(frames.T_world_camera[None], K, frames.depth[None])
+    cells = torch.nn.functional.avg_pool2d(truth.points[0].permute(0, 3, 1, 2), 4).flatten(2).mT
+    seen = torch.stack([(cells[a] - truth.positions[0, b]) @ truth.rotations[0, b] for a, b in ordered_pairs(3)])
+    places = 2 * seen[..., :2] / seen[..., 2:] * K[0, 0, :2]
+    places = places.where(torch.rand(6, 192, 1) > 1 / 3, torch.rand(6, 192, 2) * 2 - 1)
+    off = rotations.from_axis_angle(torch.tensor([[0.0, 0, 0], [0, 2, 0], [2, 0, 0]]) * (0.02 if is_guess_good else 1))
+    guess, matches = Cameras(off @ truth.rotations, 0 * truth.positions), Matches(places[None], torch.ones(1, 6, 192))
+    turns, ways = geometry.pair_errors(*adjust(guess, K, truth.depth, images, matches), truth)
+    assert turns.max() < 0.5
+    assert ways.max() < 5
+    unmatched = adjust(guess, K, truth.depth, images, Matches(matches.places, 0 * matches.weights))
+    torch.testing.assert_close(unmatched, guess)
+
+
+def test_blind_guess_is_perfect_for_a_camera_that_always_moves_alike(room):
+    step = torch.eye(4)
+    step[:3, :3], step[:3, 3] = rotations.from_axis_angle(torch.tensor([0, 0.02, 0])), torch.tensor([0.01, 0, 0.02])
+    poses = torch.stack([step.matrix_power(n) for n in range(80)])
+    steady = type(room)(room.rgb[:80], room.depth[:1].expand(80, -1, -1), poses, room.intrinsics)
+    frames = fixed_set(steady, torch.tensor([45, 55, 65, 75]), (32, 24))
+    truth = geometry.normalized_targets(frames.T_world_camera[None], frames.intrinsics[None], frames.depth[None])
+    scores = fit_blind_guess([TrainingSets(steady, 40, (32, 24), (2, 4), 0)]).scores(truth)
+    assert [float(value) for value in scores.values()] == pytest.approx([1, 0, 0], abs=0.01)
+
+
+def test_frames_in_memory_are_bounded(tmp_path, room, monkeypatch):
+    monkeypatch.setattr("accel_train.recipes.multiview.recordings.CACHE_BYTES", 3 * 5 * 96 * 72)
+    [scene] = read_recordings(write_room(tmp_path / "room", room, 12), (96, 72)).values()
+    scene.rgb[torch.arange(12)]
+    for n in (0, 11):
+        (tmp_path / "room" / f"frame-{n}.color.png").unlink()
+    assert scene.rgb[torch.tensor([11])].equal(room.rgb[11:12])
+    with pytest.raises(UserError, match="Cannot read the image"):
+        scene.rgb[torch.tensor([0])]
+
+
 def test_validation_is_the_end_of_a_recording_behind_a_gap(room):
-    sets = [frames.tolist() for _, frames in ValidationSets({"room": room}, (32, 24)).sets]
-    assert sets[0] == [272, 282, 292, 302] and sets[-1][-1] == 319
+    validation = ValidationSets([(room, range(split_point("room", room), 320))], (32, 24))
+    assert validation[0].T_world_camera.equal(room.T_world_camera[[272, 282, 292, 302]])
+    assert validation[-1].T_world_camera[-1].equal(room.T_world_camera[319])
     marked = type(room)(
         room.rgb, torch.arange(320.0).view(-1, 1, 1).expand(-1, 72, 96), room.T_world_camera, room.intrinsics
     )
@@ -101,10 +146,11 @@ def test_folders_of_frames_are_read_in_order_without_invalid_poses(tmp_path, roo
     assert list(scenes) == ["a/seq", "b"] and "2 of the 12 frames" in caplog.text
     scene, kept = scenes["a/seq"], [0, *range(3, 12)]
     torch.testing.assert_close(
-        (scene.T_world_camera, scene.intrinsics, scene.rgb),
+        (scene.T_world_camera, scene.intrinsics, scene.rgb[torch.arange(10)]),
         (room.T_world_camera[kept], room.intrinsics, room.rgb[kept]),
     )
-    assert not scene.depth[:, 0, :2].any() and (scene.depth - room.depth[kept])[:, 1:].abs().max() < 0.01
+    depth = scene.depth[torch.arange(10)]
+    assert not depth[:, 0, :2].any() and (depth - room.depth[kept])[:, 1:].abs().max() < 0.01
     with pytest.raises(UserError, match="need at least 48"):
         split_point("b", scenes["b"])
     (folder / "camera-intrinsics.txt").write_text("585 0 320\n0 585 240\n0 0 1")
@@ -112,14 +158,17 @@ def test_folders_of_frames_are_read_in_order_without_invalid_poses(tmp_path, roo
         read_recordings(tmp_path, (96, 72))
 
 
-def test_learns_depth_and_rotation_and_turns_images_into_a_cloud(out, room, tmp_path):
-    figures = results(train("multiview", out, f"{SMALL} --micro-batch-size 4 --steps 700 --data.weights room0 3"))
-    assert figures["val/abs_rel"] < 0.8 * figures["val/abs_rel_baseline"]
+def test_beats_the_blind_guess_in_another_room_and_turns_images_into_a_cloud(out, room, tmp_path):
+    figures = results(
+        train("multiview", out, f"{SMALL} --micro-batch-size 4 --steps 400 --task.rooms 3 1 --data.weights room0 2")
+    )
+    assert figures["val/auc30"] > figures["val/auc30_baseline"] > 0
     assert figures["val/rotation_deg"] < 0.6 * figures["val/rotation_deg_baseline"]
     reconstruct(out, write_room(tmp_path / "images", room, 9), tmp_path / "cloud.ply", frames=3, keep=0.5)
     assert len(trimesh.load(tmp_path / "cloud.ply").vertices) == 3 * (32 * 24 // 2 + 160)
     cameras = json.loads((tmp_path / "cloud.json").read_text())["cameras"]
     assert [camera["image"] for camera in cameras] == [f"frame-{n}.color.png" for n in (0, 4, 8)]
+    reconstruct(out, tmp_path / "images", tmp_path / "one.ply", frames=1)
     with pytest.raises(UserError, match="exists"):
         reconstruct(out, tmp_path / "images", tmp_path / "cloud.ply")
 
@@ -137,13 +186,14 @@ def test_killed_and_on_two_processes(out, other, room, tmp_path):
 
 
 def test_image_budget_fills_each_batch_and_covers_every_set_once(out, other):
-    data = Multiview(size=(32, 24), frames=(2, 6), image_budget=12).build_data()
+    data = Multiview(size=(32, 24), rooms=(2, 1), frames=(2, 6), image_budget=12).build_data()
     batches = list(data.batch_sampler)
     assert len({index[:2] for batch in batches for index in batch}) == sum(map(len, batches)) == len(data.train)
     assert {(len(batch), batch[0][2]) for batch in batches[:-1]} == {(6, 2), (4, 3), (3, 4), (2, 5), (2, 6)}
     assert data.train.__getitems__(batches[0]).images.shape == (len(batches[0]), batches[0][0][2], 3, 24, 32)
 
-    flags = "--task.size 32 24 --task.width 32 --task.layers 1 --task.image-budget 8 --micro-batches 2 --steps 6"
+    flags = "--task.size 32 24 --task.width 32 --task.layers 1 --task.rooms 1 1"
+    flags += " --task.image-budget 8 --micro-batches 2 --steps 6"
     train("multiview", out, f"{flags} --workers 1", stop_at=3)
     assert_same_run(train("multiview", out, flags), train("multiview", other, flags))
     with pytest.raises(UserError, match="no room for one set of 4 frames"):
@@ -154,7 +204,7 @@ def test_pretrained_encoder_stays_frozen_and_out_of_checkpoints(out, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path / "dino")
-    train("multiview", out, f"{SMALL} --steps 3 --task.encoder {tmp_path}/dino")
+    train("multiview", out, f"{SMALL} --steps 3 --task.rooms 1 1 --task.encoder {tmp_path}/dino")
     assert torch.equal(
         weights(out)["encoder.backbone.embeddings.cls_token"], weights(tmp_path / "dino")["embeddings.cls_token"]
     )

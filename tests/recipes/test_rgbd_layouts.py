@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from accel_train.recipes.multiview.recordings import read_recordings
 
+BOTH = torch.arange(2)
 TURN = Rotation.from_rotvec([0.3, -0.2, 0.9])
 
 
@@ -26,7 +27,7 @@ def test_tum_pairs_frames_by_time_and_counts_5000_a_metre(tmp_path):
     (folder / "depth.txt").write_text("".join(f"{start + t} depth/{n}.png\n" for n, t in enumerate((0.01, 1.5, 1.99))))
     (folder / "groundtruth.txt").write_text("".join(f"{start + n / 100} {n} 0 1 {quaternion}\n" for n in range(201)))
     [found] = read_recordings(tmp_path, (32, 24)).values()
-    assert found.rgb[:, 0, 0, 0].tolist() == [0, 2] and found.depth[:, 0, 0].tolist() == [1, 3]
+    assert found.rgb[BOTH][:, 0, 0, 0].tolist() == [0, 2] and found.depth[BOTH][:, 0, 0].tolist() == [1, 3]
     assert found.T_world_camera[:, :3, 3].tolist() == [[0, 0, 1], [200, 0, 1]]
     assert found.T_world_camera[0, :3, :3].numpy() == pytest.approx(TURN.as_matrix(), abs=1e-6)
     assert (found.intrinsics * torch.tensor([640, 480] * 2)).tolist() == pytest.approx([535.4, 539.2, 320.6, 248.1])
@@ -43,6 +44,6 @@ def test_scannet_has_a_depth_camera_of_its_own_and_poses_that_are_lost(tmp_path)
         save(tmp_path / "depth" / f"{n}.png", np.tile(1000 + 100 * np.arange(32, dtype=np.uint16), (24, 1)))
         np.savetxt(tmp_path / "pose" / f"{n}.txt", np.full((4, 4), -np.inf) if n == 9 else np.eye(4))
     [found] = read_recordings(tmp_path, (16, 12)).values()
-    assert found.rgb[:, 0, 0, 0].tolist() == [20, 100]
+    assert found.rgb[BOTH][:, 0, 0, 0].tolist() == [20, 100]
     # The colour camera sees the middle half of the depth camera's columns.
-    assert found.depth[0, 5].tolist() == pytest.approx(1 + 0.1 * np.arange(8, 24), abs=2e-3)
+    assert found.depth[BOTH][0, 5].tolist() == pytest.approx(1 + 0.1 * np.arange(8, 24), abs=2e-3)

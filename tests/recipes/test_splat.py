@@ -8,6 +8,7 @@ import PIL.Image
 import plyfile
 import pytest
 import torch
+import torch.nn.functional as F
 from dense_splats import dense_render
 from launching import Job, assert_same_run, checkpoints, curve, results, train, weights
 from test_radiance import write_blender_scene
@@ -17,6 +18,7 @@ from accel_train.commands.check import check
 from accel_train.commands.render import render
 from accel_train.recipes.scenes import shapes
 from accel_train.recipes.scenes.cameras import look_at
+from accel_train.recipes.scenes.quality import psnr
 from accel_train.recipes.scenes.views import View
 from accel_train.recipes.splat.data import undistorted
 
@@ -58,6 +60,22 @@ def test_ply_shows_the_same_picture_to_an_independent_reader_and_renderer(traine
     assert len(vertices.properties) == 62 and coefficients[:, 9:].abs().max() > 0.01
     expected = (image[:3] + image[3:]).clamp(0, 1).permute(1, 2, 0)
     torch.testing.assert_close(load_model(trained).render(camera).rgb, expected, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [0.5, 4])
+def test_picture_of_another_size_shows_the_same(trained, scale):
+    model, camera = load_model(trained), shapes.built_in_scene(downscale=3).test[0].camera
+    pictures = [model.render(camera.resized(side, side)).rgb.permute(2, 0, 1) for side in (32, int(32 * scale))]
+    first, second = (F.adaptive_avg_pool2d(picture, int(32 * min(1, scale))) for picture in pictures)
+    assert psnr((first - second).square().mean()) > 33
+
+
+def test_opaque_photos_give_opaque_splats(out, tmp_path):
+    scene = write_blender_scene(tmp_path / "scene", on_grey=True)
+    for path in scene.rglob("*.png"):
+        PIL.Image.open(path).point(lambda value: min(255, 2 * value)).save(path)
+    model = load_model(train("splat", out, f"{SMALL} --task.data {scene}"))
+    assert model.render(shapes.built_in_scene(downscale=3).train[0].camera).opacity.mean() > 0.9
 
 
 def test_run_killed_while_it_densifies_ends_on_the_same_bits(out, flags, trained):

@@ -9,7 +9,6 @@ from tasks import Measured, Net, Regression, make_points, task_with
 
 import accel_train
 from accel_train import UserError
-from accel_train.commands.report import report
 from accel_train.config.best_metric import direction_by_name
 
 HIGHER = (
@@ -164,19 +163,3 @@ def test_pruned_run_is_saved_and_fit_resumes_it(tmp_path, out):
         Measured(), out=tmp_path / "{time}", **settings
     )
     assert accel_train.fit(Measured(), out=out, eval_only=True) == results(out / "eval")
-
-
-def test_report_gives_mean_and_spread_over_runs_that_differ_in_their_seed_alone(tmp_path, capsys):
-    runs = [
-        train("Regression", tmp_path / f"{lr}-{seed}", f"--steps 3 --optim.lr {lr} --seed {seed}")
-        for lr in (0.1, 0.2)
-        for seed in range(3)
-    ]
-    runs.append(train("Regression", tmp_path / "unfinished", "--steps 3 --optim.lr 0.1 --seed 9", stop_at=1))
-    capsys.readouterr()
-    report(tuple(runs), tmp_path / "page.html")
-    printed, page = capsys.readouterr().out, (tmp_path / "page.html").read_text()
-    for group in (runs[:3], runs[3:6]):
-        values = torch.tensor([results(run)["val/mse"] for run in group], dtype=torch.float64)
-        assert f"{values.mean():.5g} ± {values.std():.2g}" in printed
-        assert f"<td>{values.mean():.5g}</td><td>{values.std():.2g}</td>" in page

@@ -9,7 +9,7 @@ from accel_train import UserError
 from accel_train.commands.render import render
 from accel_train.recipes.scenes.orbit import Orbit
 from accel_train.viewing.paths import along
-from accel_train.viewing.scenes import load_scene, render_layers, viewpoints_of
+from accel_train.viewing.scenes import framed, load_scene, render_layers, viewpoints_of
 
 LIT = f"{ROOT}/tests/growing_tasks.py:Lit"
 ORBIT = Orbit([0.0, 0, 0], [0.0, 0, 1], [3.0, 0, 0], 2 * math.pi, 1, 1).viewpoints()
@@ -52,3 +52,16 @@ def test_what_cannot_be_viewed_is_refused_with_the_fix(out, other):
         train(LIT, other, "--view --viewer.port 70000")
     with pytest.raises(UserError, match=r"never chooses code to run. Add --task \S*growing_tasks.py:Lit"):
         render(train(LIT, out, "--steps 1"))
+
+
+def test_portrait_picture_shows_all_that_the_square_one_does():
+    square = ORBIT[0]
+    tall, wide = framed(square, 90, 160), framed(square, 160, 90)
+    assert tall.width / tall.focal_length == pytest.approx(square.width / square.focal_length)
+    assert wide.fov_y == pytest.approx(square.fov_y)
+
+
+def test_video_of_a_checkpoint_goes_into_the_run_folder(out):
+    train(LIT, out, "--steps 2")
+    render(out / "checkpoints" / "step-00000002", seconds=1, fps=2, task=LIT)
+    assert [path.relative_to(out).as_posix() for path in out.rglob("*.mp4")] == ["orbit-step-00000002.mp4"]

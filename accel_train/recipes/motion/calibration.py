@@ -90,12 +90,12 @@ def calibrate(raw: Measurements, skeleton: Skeleton, mean_pose: Tensor, path: Pa
     felt = _felt_in_world(raw, poses, path)
 
     orientations, accelerations = raw.orientations.clone(), raw.accelerations.clone()
-    first, second = (nearest_rotation(raw.orientations[stretch].mean(0)) for stretch in poses)
+    upright, bent = (nearest_rotation(raw.orientations[stretch].mean(0)) for stretch in poses)
     for sensor in working:
-        tilt = TILTS[sensor] * _rotation_vector(second[sensor] @ first[sensor].T)
+        tilt = TILTS[sensor] * _rotation_vector(bent[sensor] @ upright[sensor].T)
         forward = F.normalize(torch.linalg.cross(tilt, Z), dim=0)
         R_world_own = world_axes(skeleton) @ torch.stack([torch.linalg.cross(Z, forward), Z, forward])
-        R_sensor_bone = (R_world_own @ first[sensor]).T @ standing[skeleton.sensors[sensor]]
+        R_sensor_bone = (R_world_own @ upright[sensor]).T @ standing[skeleton.sensors[sensor]]
         orientations[:, sensor] = R_world_own @ raw.orientations[:, sensor] @ R_sensor_bone
         accelerations[:, sensor] = (felt[:, sensor] - GRAVITY * Z) @ R_world_own.T
     return Measurements(orientations, accelerations, raw.distances, raw.dropped)

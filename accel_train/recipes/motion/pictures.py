@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
+import matplotlib.figure
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
 import torch
 
-from accel_train import Figure, Video, import_extra
+from accel_train import Figure, Video
 from accel_train.recipes.motion.clips import Clip
 from accel_train.recipes.motion.measures import METERS_TRAVELLED
 from accel_train.recipes.motion.skeleton import Skeleton
@@ -38,8 +39,7 @@ def stick_figures(found: Clip, truth: Clip, skeleton: Skeleton) -> Video:
 
 
 def translation_plot(sets: Mapping[str, Mapping[str, float]]) -> Figure:
-    plots = import_extra("matplotlib.figure", "plots", "The motion recipe")
-    figure = plots.Figure(figsize=(5, 3.2), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.subplots()
     for name, figures in sets.items():
         reached = [meters for meters in METERS_TRAVELLED if f"translation_cm_{meters}m" in figures]

@@ -27,7 +27,7 @@ def in_one_rest_pose(
     """That of the most usual training clip. No joint moves, except that a world with another up is turned."""
     directions = torch.stack([F.normalize(_bones(animation), dim=1) for animation in training])
     usual = (directions - directions.median(0).values).square().sum((1, 2)).argmin()
-    rest, up, result = _bones(training[usual]), find_up(training, sensors), dict(animations)
+    rest, up, result = _bones(training[int(usual)]), find_up(training, sensors), dict(animations)
     for name, animation in animations.items():
         turns = _turns(rest, _bones(animation), animation.parents)
         if (degrees_between(turns, torch.eye(3)) > LEAST_DEGREES).any():

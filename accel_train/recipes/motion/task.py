@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel_train import Data, Media, Progress, Task, UserError, import_extra
+from accel_train import Data, Media, Progress, Task, UserError
 from accel_train.recipes.constants import beside
 from accel_train.recipes.motion import clips, measures
 from accel_train.recipes.motion.bvh import Animation
@@ -97,7 +97,6 @@ class Motion(Task):
         }
 
     def build_data(self) -> Data:
-        import_extra("matplotlib.figure", "plots", "The motion recipe")  # now, not after the training
         own = clips.read_folder(self.data, "--task.data") if self.data else made_up_walks()
         more = {name: clips.read_folder(folder, "--task.test-sets") for name, folder in self.test_sets.items()}
         every = own | {f"{name}/{clip}": a for name, found in more.items() for clip, a in found.items()}

@@ -113,10 +113,10 @@ class GeometryTransformer(nn.Module):
             depth = dense[..., 0].clamp(-8, 8).exp()
             points = pixel_rays(centred_intrinsics(fov), height, width) * depth[..., None] + 0.1 * local[..., :3]
             confidences = (1 + values[..., -1].clamp(max=8).exp() for values in (dense, local))
-            cameras, tracks = Cameras(rotations, positions), []
+            poses, tracks = Cameras(rotations, positions), list[Tensor]()
             if self.matcher is not None and not self.training:
-                cameras, *tracks = self._match(images.float(), cameras, centred_intrinsics(fov), depth)
-            return Prediction(*cameras, fov, depth, moved(points, *cameras), *confidences, *tracks)
+                poses, *tracks = self._match(images.float(), poses, centred_intrinsics(fov), depth)
+            return Prediction(*poses, fov, depth, moved(points, *poses), *confidences, *tracks)
 
     def _match(self, images: Tensor, guess: Cameras, intrinsics: Tensor, depth: Tensor) -> tuple[Any, ...]:
         """The adjusted cameras, the tracks and their confidence."""
