@@ -24,7 +24,7 @@ from accel_train.workflows.phase_plan import plan_phases
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 FLAGS_OF_OTHER_PROGRAMS = {
     *("--help", "--config", "--quiet", "--logdir", "--kills", "--rounds", "--gradient-noise", "--parts", "--turns"),
-    *("--count", "--first-seed"),
+    *("--count", "--first-seed", "--lying"),
     *(flag_name(name) for command in (poses, render, replay, view) for name in inspect.signature(command).parameters),
 }
 

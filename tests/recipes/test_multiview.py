@@ -97,11 +97,11 @@ def test_adjustment_finds_the_true_cameras_from_matches_of_which_a_third_are_wro
     places = places.where(torch.rand(6, 192, 1) > 1 / 3, torch.rand(6, 192, 2) * 2 - 1)
     off = rotations.from_axis_angle(torch.tensor([[0.0, 0, 0], [0, 2, 0], [2, 0, 0]]) * (0.02 if is_guess_good else 1))
     guess, matches = Cameras(off @ truth.rotations, 0 * truth.positions), Matches(places[None], torch.ones(1, 6, 192))
-    turns, ways = geometry.pair_errors(*adjust(guess, K, truth.depth, images, matches), truth)
+    turns, ways = geometry.pair_errors(*adjust(guess, K, truth.depth, images, matches)[0], truth)
     assert turns.max() < 0.5
     assert ways.max() < 5
     unmatched = adjust(guess, K, truth.depth, images, Matches(matches.places, 0 * matches.weights))
-    torch.testing.assert_close(unmatched, guess)
+    torch.testing.assert_close(unmatched, (guess, truth.depth))
 
 
 def test_blind_guess_is_perfect_for_a_camera_that_always_moves_alike(room):

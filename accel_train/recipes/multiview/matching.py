@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel_train.recipes.constants import beside
-from accel_train.recipes.multiview.data import jitter_colors
+from accel_train.recipes.multiview.data import Frames, jitter_colors
+from accel_train.recipes.multiview.geometry import pixel_rays
 
 CELL = 4
 """Pixels along a cell's side."""
@@ -26,6 +27,7 @@ class Matches:
 
     places: Tensor  # (B, pairs, cells, 2), from -1 to 1 across the image
     weights: Tensor  # (B, pairs, cells), from 0 to 1
+    whitening: Tensor | None = None  # (B, pairs, cells, 2, 2): it shrinks an error along an edge, which says little
 
 
 class Matcher(nn.Module):
@@ -34,12 +36,10 @@ class Matcher(nn.Module):
     def __init__(self, width: int = 48) -> None:
         super().__init__()
         layers: list[nn.Module] = []
-        for inputs, outputs, size, stride in (
-            (3, width // 2, 4, 2),
-            (width // 2, width, 4, 2),
-            *[(width, width, 3, 1)] * 2,
-        ):
-            layers += [nn.Conv2d(inputs, outputs, size, stride, padding=1), nn.GroupNorm(4, outputs), nn.ReLU()]
+        for inputs, outputs in ((3, width // 2), (width // 2, width)):
+            layers += [nn.Conv2d(inputs, outputs, 4, stride=2, padding=1), nn.GroupNorm(4, outputs), nn.ReLU()]
+        for reach in (1, 1, 2):
+            layers += [nn.Conv2d(width, width, 3, padding=reach, dilation=reach), nn.GroupNorm(4, width), nn.ReLU()]
         self.layers = nn.Sequential(*layers, nn.Conv2d(width, width, 1))
 
     def forward(self, images: Tensor) -> Tensor:
@@ -74,22 +74,38 @@ def _sample(maps: Tensor, places: Tensor) -> Tensor:
     return F.grid_sample(maps, places, padding_mode="border", align_corners=False)
 
 
-def match_loss(matcher: nn.Module, images: Tensor, jitter: float) -> Tensor:
-    """The cross-entropy of finding each cell of a warped copy in its image (N, 3, H, W). It needs no depth or pose."""
-    centres = cell_centres(images)
+def match_loss(matcher: nn.Module, batch: Frames, jitter: float) -> Tensor:
+    """The cross-entropy of finding in each set's first frame the cells of its second, and those of a warped copy.
+
+    The second frame shows real motion. The copy's truth is exact, also where depth and colour are not registered.
+    """
+    images, centres = batch.images[:, 0], cell_centres(batch.images)
     with torch.autocast(images.device.type, enabled=False):
         draws = torch.rand(len(images), 2, 3, device=images.device) * 2 - 1
         warp = torch.eye(2, 3, device=images.device) + draws * beside(images, MOST_WARP)
         grid = F.affine_grid(warp, list(images.shape), align_corners=False)
         # Beyond the image's edge, the copy shows what looks alike and matches nothing.
         copies = torch.where((grid.abs() < 1).all(3)[:, None], _sample(images, grid), images.flip(2, 3))
-        truth = F.pad(centres.flatten(0, 1), (0, 1), value=1.0) @ warp.mT
+        of_second, has_depth = _true_places(batch)
+        truth = torch.stack([of_second, F.pad(centres.flatten(0, 1), (0, 1), value=1.0) @ warp.mT], dim=1)
     # Each true place is shared among its four nearest cells. A gather's gradient would not repeat on a GPU.
-    cells_away = (truth[:, :, None] - centres.flatten(0, 1)).abs() * beside(truth, centres.shape[1::-1]) / 2
-    is_in_view = (truth.abs() < 1).all(2, keepdim=True)
-    shares = F.normalize((1 - cells_away).relu().prod(3) * is_in_view, p=1, dim=2)
-    features = matcher(jitter_colors(torch.stack([copies, images], dim=1), jitter))
-    return -(torch.cat([shares, 1 - is_in_view.float()], dim=2) * _log_chances(*features.unbind(1))).sum(2).mean()
+    across = (1 - (truth[..., :1] - centres[0, :, 0]).abs() * centres.shape[1] / 2).relu()
+    down = (1 - (truth[..., 1:] - centres[:, 0, 1]).abs() * centres.shape[0] / 2).relu()
+    is_in_view = (truth.abs() < 1).all(3, keepdim=True)
+    shares = F.normalize((down[..., None] * across[..., None, :]).flatten(3) * is_in_view, p=1, dim=3)
+    features = matcher(torch.cat([batch.images[:, :2], jitter_colors(copies[:, None], jitter)], dim=1))
+    losses = -(torch.cat([shares, 1 - is_in_view.float()], 3) * _log_chances(features[:, 1:], features[:, :1])).sum(3)
+    return ((losses[:, 0] * has_depth).mean() + losses[:, 1].mean()) / 2
+
+
+def _true_places(batch: Frames) -> tuple[Tensor, Tensor]:
+    """Where the second frame's cells lie in the first (B, cells, 2), and which of them have depth."""
+    depth, poses = batch.depth[:, 1:2], batch.T_world_camera
+    measured = F.avg_pool2d((depth > 0).float(), CELL)[:, 0]
+    cells = F.avg_pool2d(depth, CELL)[:, 0] / measured.clamp(min=1e-6)
+    points = (pixel_rays(batch.intrinsics[:, 1], *cells.shape[1:]) * cells[..., None]).flatten(1, 2)
+    seen = (points @ poses[:, 1, :3, :3].mT + (poses[:, 1] - poses[:, 0])[:, None, :3, 3]) @ poses[:, 0, :3, :3]
+    return 2 * seen[..., :2] / seen[..., 2:].clamp(min=1e-6) * batch.intrinsics[:, :1, :2], measured.flatten(1) > 0
 
 
 def match_features(features: Tensor, centres: Tensor) -> Matches:
@@ -124,6 +140,8 @@ def match_pixels(images: Tensor, flow: Tensor) -> Matches:
     along_x, along_y, determinant = patch_mean(across, gap), patch_mean(down, gap), xx * yy - xy**2
     shift = torch.stack([(yy * along_x - xy * along_y) / width, (xx * along_y - xy * along_x) / height], dim=3)
     places = _sample(flow.permute(0, 3, 1, 2), cell_centres(images) + 2 * shift / determinant[..., None])
-    cornerness = determinant / (xx + yy)
-    weights = cornerness / (cornerness + patch_mean(gap, gap) + DIFFERENT) * (F.avg_pool2d(is_inside, CELL) == 1)
-    return Matches(places.flatten(2).mT.unflatten(0, (sets, pairs)), weights.view(sets, pairs, -1))
+    # The upper Cholesky factor of the patch's slopes, over their sum with what the patch leaves unexplained.
+    total = xx + yy + patch_mean(gap, gap) + DIFFERENT
+    factor = torch.stack([xx, xy, 0 * xx, determinant.clamp(min=0).sqrt()], dim=3) / (xx * total).sqrt()[..., None]
+    weights = (F.avg_pool2d(is_inside, CELL) == 1).float().view(sets, pairs, -1)
+    return Matches(places.flatten(2).mT.unflatten(0, (sets, pairs)), weights, factor.view(sets, pairs, -1, 2, 2))

@@ -93,7 +93,7 @@ class GeometryTransformer(nn.Module):
     def forward(self, images: Tensor) -> Prediction:
         """For sets (B, S, 3, H, W) of any number of frames, from 0 to 1, of the model's `size`.
 
-        In evaluation mode, it also tracks, and adjusts the cameras to the matches.
+        In evaluation mode, it also tracks, and adjusts the cameras and the depth to the matches.
         """
         sets, frames, _, height, width = images.shape
         patches = self.encoder((images.flatten(0, 1) - 0.45) / 0.225).flatten(2).transpose(1, 2) + self.places
@@ -110,16 +110,15 @@ class GeometryTransformer(nn.Module):
             # Poses come in a frame of the model's own choosing, and only then move into the first camera's.
             turns = from_6d(camera[..., :6] + beside(camera, [1, 0, 0, 0, 1, 0]))
             (rotations, positions), fov = from_first_camera(turns, camera[..., 6:9]), 2 * camera[..., 9:].sigmoid()
-            depth = dense[..., 0].clamp(-8, 8).exp()
+            depth, poses, tracks = dense[..., 0].clamp(-8, 8).exp(), Cameras(rotations, positions), list[Tensor]()
+            if self.matcher is not None and not self.training:
+                poses, depth, *tracks = self._match(images.float(), poses, centred_intrinsics(fov), depth)
             points = pixel_rays(centred_intrinsics(fov), height, width) * depth[..., None] + 0.1 * local[..., :3]
             confidences = (1 + values[..., -1].clamp(max=8).exp() for values in (dense, local))
-            poses, tracks = Cameras(rotations, positions), list[Tensor]()
-            if self.matcher is not None and not self.training:
-                poses, *tracks = self._match(images.float(), poses, centred_intrinsics(fov), depth)
             return Prediction(*poses, fov, depth, moved(points, *poses), *confidences, *tracks)
 
     def _match(self, images: Tensor, guess: Cameras, intrinsics: Tensor, depth: Tensor) -> tuple[Any, ...]:
-        """The adjusted cameras, the tracks and their confidence."""
+        """The adjusted cameras and depth, the tracks and their confidence."""
         assert self.matcher is not None
         if torch.is_grad_enabled() and images.requires_grad:
             raise UserError("Adjusted cameras give the images no gradient. Call model.train() for the camera head's.")
@@ -128,9 +127,9 @@ class GeometryTransformer(nn.Module):
         if frames > 1:
             with torch.no_grad():
                 matches = match_features(self.matcher(images), centres)
-                guess = adjust(guess, intrinsics, depth, images, matches)
+                guess, depth = adjust(guess, intrinsics, depth, images, matches)
             places = torch.cat([places, matches.places[:, : frames - 1].unflatten(2, centres.shape[:2])], dim=1)
             confidence = torch.cat(
                 [confidence, matches.weights[:, : frames - 1].unflatten(2, centres.shape[:2])], dim=1
             )
-        return guess, (places + 1) / 2 * beside(places, self.size), confidence
+        return guess, depth, (places + 1) / 2 * beside(places, self.size), confidence

@@ -134,7 +134,7 @@ class Multiview(Task):
         truth = normalized_targets(batch.T_world_camera, batch.intrinsics, batch.depth)
         terms = loss_terms(model(batch.images), truth)
         if model.matcher is not None:
-            terms["match"] = match_loss(model.matcher, batch.images[:, 0], self.color_jitter)
+            terms["match"] = match_loss(model.matcher, batch, self.color_jitter)
         return terms
 
     def metrics(self, model: GeometryTransformer, batch: Frames) -> dict[str, Tensor]:
