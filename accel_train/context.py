@@ -110,12 +110,12 @@ class BuiltModel:
     frozen: set[str] = field(default_factory=set)
     """The parameters that --freeze names."""
     ever_trainable: set[str] = field(default_factory=set)
-    """Grows as the task thaws parameters. They keep their optimizer state while it freezes them again."""
+    """Grows as the task unfreezes parameters. They keep their optimizer state while it freezes them again."""
     left_out: Any = None
     """The `LeftOut` tensors, which checkpoints go without."""
     started_from: str | None = None
     """The absolute path of the run's --init-from."""
-    resting: list[str] = field(default_factory=list)
+    in_eval_mode: list[str] = field(default_factory=list)
     """The parts that arrived in evaluation mode, and stay in it."""
     is_for_sizing: bool = False
     """The model only serves the trials of --micro-batch-size auto."""

@@ -86,7 +86,7 @@ def _one_message() -> Iterator[None]:
         yield
     except UserError as error:
         if isinstance(error, PeerFailed):
-            time.sleep(1)  # that one speaks first
+            time.sleep(1)  # that one prints its error first
         _end(f"\nError: {error}\n", 1)
     except Interrupted as interruption:
         if interruption.signal_number == signal.SIGUSR1 and (marker := os.environ.get(REQUEUE_MARKER)):
@@ -95,7 +95,7 @@ def _one_message() -> Iterator[None]:
         _end(f"\n{interruption}\n", 128 + interruption.signal_number)
     except KeyboardInterrupt:
         _end("\nStopped by Ctrl-C. Run the same command to resume.\n", 128 + signal.SIGINT)
-    except SystemExit as leaving:  # tyro has spoken, on the first process only
+    except SystemExit as leaving:  # tyro has printed its message, on the first process only
         if leaving.code and not dist.is_initialized() and not _is_first():
             time.sleep(5)
         raise
@@ -116,7 +116,7 @@ def _one_message() -> Iterator[None]:
 
 
 def _is_first() -> bool:
-    """Of the processes on this machine that fail, only one speaks: the first, since it has the cause."""
+    """Of the processes on this machine that fail, only one prints its error: the first, since it has the cause."""
     if not dist.is_initialized():
         return os.environ.get("LOCAL_RANK", "0") == "0"
     try:
@@ -139,5 +139,5 @@ def _end(message: str, status: int) -> NoReturn:
     if is_alone:
         sys.exit(status)
     if not is_first:
-        time.sleep(1)  # the launcher ends all once one has ended: let the first finish speaking
+        time.sleep(1)  # the launcher ends all once one has ended: let the first finish printing
     os._exit(status)  # an orderly end would wait for processes that may never come

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import shlex
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -72,8 +73,10 @@ def parse_command(
     stored, trained_by = None, None
     if "--eval-only" in given or any(layer.settings.get("eval_only") for layer in layers):
         stored = _layer_to_evaluate(layers, given, lambda: _task_class(named or default_task))
-    elif given.get("--resume") not in (None, [], ["None"]):
-        stored = _layer_of_parent(Path(given["--resume"][0]).expanduser(), given)
+    elif (paths := _paths_given(layers, given)).get("resume"):  # a fork starts from its parent's settings
+        out = paths.get("out") or Path("runs") / task_name(_task_class(named or default_task))
+        if parent := forks.parent_settings(paths["resume"], out):
+            stored = _Layer(Path("the parent run"), parent.settings, True, parent.hashes, parent.is_older)
     if stored:
         trained_by = stored.settings.pop("recipe", None)
     # A stored run names its task too, but only a recipe is taken from there: loading a run never runs its code.
@@ -139,7 +142,8 @@ def _refuse_config_of_a_copy(path: Path, layer: Mapping[str, Any]) -> None:
     if own_id and read_record(out).get("run_id") == own_id and not out.samefile(path.parent):
         raise UserError(
             f"{path} lies in a copy of the run in {out}, and its `out` still names that one. "
-            f"Add --out {path.parent} to train the copy, or --out {out} for the original."
+            f"Add --out {shlex.quote(str(path.parent))} to train the copy, or --out {shlex.quote(str(out))} for the "
+            "original."
         )
 
 
@@ -172,9 +176,7 @@ def _layer_to_evaluate(
     layers: list[_Layer], given: Mapping[str, list[str]], task_class: Callable[[], type[Task]]
 ) -> _Layer:
     """--eval-only builds the model as it was trained, without its flags being typed again."""
-    places = {key: value for layer in layers for key, value in layer.settings.items() if key in ("out", "init_from")}
-    places |= {key: given[flag_name(key)][0] for key in ("out", "init_from") if given.get(flag_name(key))}
-    paths = {key: Path(value).expanduser() for key, value in places.items() if value not in (None, "None")}
+    paths = _paths_given(layers, given)
     out = paths.get("out") or Path("runs") / task_name(task_class())
     source = weights_to_evaluate(out, paths.get("init_from"), is_out_named="out" in paths)
     info = weight_sources.read_info(source)
@@ -185,12 +187,12 @@ def _layer_to_evaluate(
     return _Layer(Path("the stored run"), kept, True, hashes, is_older=info.rules == FIRST_RULES)
 
 
-def _layer_of_parent(checkpoint: Path, given: Mapping[str, list[str]]) -> _Layer | None:
-    """A fork starts from its parent's settings."""
-    out = Path(given["--out"][0]).expanduser() if given.get("--out") else None
-    if (parent := forks.parent_settings(checkpoint, out)) is None:
-        return None
-    return _Layer(Path("the parent run"), parent.settings, True, parent.hashes, parent.is_older)
+def _paths_given(layers: list[_Layer], given: Mapping[str, list[str]]) -> dict[str, Path]:
+    """Those that say where stored settings lie, and so are needed before the flags are parsed."""
+    keys = ("out", "init_from", "resume")
+    places = {key: value for layer in layers for key, value in layer.settings.items() if key in keys}
+    places |= {key: given[flag_name(key)][0] for key in keys if given.get(flag_name(key))}
+    return {key: Path(value).expanduser() for key, value in places.items() if value not in (None, "None")}
 
 
 def _parse_flags(

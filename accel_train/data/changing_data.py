@@ -15,7 +15,7 @@ from accel_train.base.fingerprints import MAX_DEPTH, MAX_ITEMS, PRIVATE_GENERATO
 from accel_train.base.hazards import Hazard, refuse
 from accel_train.base.refused_pairs import RefusedPair
 from accel_train.base.torch_private import write_count
-from accel_train.data.contents import are_alike, print_of_batch
+from accel_train.data.contents import are_alike, fingerprint_of_batch
 from accel_train.data.splits import Splits
 from accel_train.data.train_loader import MicroBatch, TrainLoader
 from accel_train.runtime.threads import using_threads
@@ -95,7 +95,7 @@ class ChangingData:
 
 
 def _differ(first: MicroBatch, second: MicroBatch) -> bool:
-    return not are_alike(print_of_batch(first.batch), print_of_batch(second.batch))
+    return not are_alike(fingerprint_of_batch(first.batch), fingerprint_of_batch(second.batch))
 
 
 def _marks_of(path: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:

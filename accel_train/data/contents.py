@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from accel_train.base.seeding import derive_key
 from accel_train.data.permutation import permute
 from accel_train.data.splits import Splits, is_stream, redrawn_in
-from accel_train.storage.records import Print
+from accel_train.storage.records import Fingerprint
 from accel_train.task import Task
 
 MOST_VALUES, MOST_OBJECTS, MOST_TABLE_BYTES, MAX_DEPTH = 2**27, 200_000, 2**25, 8
@@ -48,17 +48,17 @@ def _cpu_model() -> str:
         return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
 
 
-def contents_of(data: Splits) -> dict[str, Print]:
+def contents_of(data: Splits) -> dict[str, Fingerprint]:
     """By what they are of, in words. A set that is redrawn each epoch has none."""
     sets = data.train | data.val | data.test
     held = {f"the samples of the {name} set": own for name, own in sets.items() if not redrawn_in(own)}
     if data.sample_weights is not None:
         held["Data.sample_weights"] = data.sample_weights
-    return {name: _Contents(own, is_batch=False).print for name, own in held.items() if not is_stream(own)}
+    return {name: _Contents(own, is_batch=False).fingerprint for name, own in held.items() if not is_stream(own)}
 
 
-def print_of_batch(batch: Any) -> Print:
-    return _Contents(batch, is_batch=True).print
+def fingerprint_of_batch(batch: Any) -> Fingerprint:
+    return _Contents(batch, is_batch=True).fingerprint
 
 
 class _Contents:
@@ -73,7 +73,7 @@ class _Contents:
         self._add(holder, 0, is_sample=is_batch)
         self._sum_waiting()
         sums = [[total, squares**0.5] for total, squares in self._sums[: self._rows].tolist()]
-        self.print: Print = {"exact": self._exact.hexdigest()[:16], "sums": sums}
+        self.fingerprint: Fingerprint = {"exact": self._exact.hexdigest()[:16], "sums": sums}
 
     def _add(self, value: Any, depth: int, is_sample: bool) -> None:
         """Outside a list or a table, a number or a name is no sample, and may be the machine's."""
@@ -182,14 +182,16 @@ def _members(value: Any, is_batch: bool) -> Sequence[Any]:
     return [item for name, item in sorted(vars(value).items()) if "cache" not in name.lower()]
 
 
-def are_alike(first: Print, second: Print, tolerance: float = ON_ANOTHER) -> bool:
-    """Whether two prints differ by rounding at most."""
+def are_alike(first: Fingerprint, second: Fingerprint, tolerance: float = ON_ANOTHER) -> bool:
+    """Whether two fingerprints differ by rounding at most."""
     if first["exact"] != second["exact"] or len(first["sums"]) != len(second["sums"]):
         return False
     pairs = zip(first["sums"], second["sums"], strict=True)
     return all(math.isclose(x[0], y[0], abs_tol=tolerance * (x[1] + 1e-3)) for x, y in pairs)
 
 
-def differing(first: Mapping[Any, Print], second: Mapping[Any, Print], tolerance: float = ON_ANOTHER) -> list[str]:
-    """The names that both have, with other prints."""
+def differing(
+    first: Mapping[Any, Fingerprint], second: Mapping[Any, Fingerprint], tolerance: float = ON_ANOTHER
+) -> list[str]:
+    """The names that both have, with other fingerprints."""
     return [name for name in first if name in second and not are_alike(first[name], second[name], tolerance)]

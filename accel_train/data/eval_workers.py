@@ -10,7 +10,7 @@ from typing import Any
 from accel_train.base.errors import shortlist
 from accel_train.base.fingerprints import fingerprints
 from accel_train.base.torch_private import tell_worker_info
-from accel_train.data.contents import ON_THIS_PLATFORM, are_alike, print_of_batch
+from accel_train.data.contents import ON_THIS_PLATFORM, are_alike, fingerprint_of_batch
 from accel_train.data.eval_loader import EvalBatch, EvalBatches
 from accel_train.data.workers import KeptWorkers
 from accel_train.task import Task, defines
@@ -52,7 +52,7 @@ class EvalWorkers:
         with closing(batches.of_process(rank, processes)) as loaded:
             own = next(loaded, first)
         self._state = self._fingerprints()
-        return are_alike(print_of_batch(first.batch), print_of_batch(own.batch), ON_THIS_PLATFORM)
+        return are_alike(fingerprint_of_batch(first.batch), fingerprint_of_batch(own.batch), ON_THIS_PLATFORM)
 
     def load_here(self, batches: EvalBatches) -> Generator[EvalBatch, None, None]:
         """All batches. What loading itself does to a set, like opening a file, does not outdate the workers."""

@@ -10,18 +10,18 @@ from accel_train.base.batches import leaves_of
 from accel_train.base.hazards import Hazard, refuse
 from accel_train.base.seeding import generators_kept, seed_generators
 from accel_train.base.torch_private import tell_worker_info
-from accel_train.data.contents import are_alike, print_of_batch
+from accel_train.data.contents import are_alike, fingerprint_of_batch
 from accel_train.data.splits import Splits, is_stream, redrawn_in
 from accel_train.data.train_loader import TrainLoader
 from accel_train.data.workers import load_in_order
 from accel_train.runtime.collectives import Peers
-from accel_train.storage.records import Print
+from accel_train.storage.records import Fingerprint
 
 SAMPLES = 32
 
 
 class Reading(NamedTuple):
-    samples: list[list[Print]]
+    samples: list[list[Fingerprint]]
     """For each of the stream's first samples, a fingerprint of each of its fields."""
     error: str = ""
 
@@ -106,7 +106,9 @@ def _read(stream: Any, seed: int) -> Iterator[Reading]:
     for inner in redrawn_in(stream):
         inner.set_epoch(0)
     try:
-        yield Reading([list(map(print_of_batch, leaves_of(sample))) for sample in itertools.islice(stream, SAMPLES)])
+        yield Reading(
+            [list(map(fingerprint_of_batch, leaves_of(sample))) for sample in itertools.islice(stream, SAMPLES)]
+        )
     except Exception as error:  # a bad sample is named when its turn comes
         yield Reading([], f" ({error!r:.200})")
 

@@ -14,11 +14,11 @@ import torch
 from accel_train.base.batches import leaves_of
 from accel_train.base.errors import UserError
 from accel_train.base.seeding import derive_key, seed_generators
-from accel_train.data.contents import are_alike, print_of_batch
+from accel_train.data.contents import are_alike, fingerprint_of_batch
 from accel_train.data.fetching import SampleError
 from accel_train.data.splits import is_hugging_face_stream
 from accel_train.storage.plain_pickles import require_plain_state
-from accel_train.storage.records import Print
+from accel_train.storage.records import Fingerprint
 
 log = logging.getLogger(__name__)
 Cursor = tuple[int, int]
@@ -34,7 +34,7 @@ class Bookmark(TypedDict):
     position: int
     chunk: int
     state: Any
-    fingerprint: Print
+    fingerprint: Fingerprint
 
 
 @dataclass
@@ -43,7 +43,7 @@ class _Stretch:
 
     position: int
     state: Any
-    expected: Print | None = None
+    expected: Fingerprint | None = None
     """What the launch before has read here."""
     samples: list[Any] = field(default_factory=list)
 
@@ -99,7 +99,9 @@ class StreamReader:
                 self._begin_pass(bookmark["state"])
                 self.position = bookmark["position"]
                 samples = [self._next(is_seeded=draws_order and number == 0) for number in range(self._span)]
-                if are_alike(bookmark["fingerprint"], print_of_batch(list(map(_thinned, samples[-SAMPLES_COMPARED:])))):
+                if are_alike(
+                    bookmark["fingerprint"], fingerprint_of_batch(list(map(_thinned, samples[-SAMPLES_COMPARED:])))
+                ):
                     self._state_to_reset = at_start if is_hugging_face_stream(self.dataset) else None
                     return True
         self.dataset.load_state_dict(at_start)
@@ -131,7 +133,7 @@ class StreamReader:
         elif stretch and self.position > stretch.position + self._span - SAMPLES_COMPARED:
             stretch.samples.append(_thinned(sample))
             if len(stretch.samples) == SAMPLES_COMPARED:
-                found, self._stretch = print_of_batch(stretch.samples), None
+                found, self._stretch = fingerprint_of_batch(stretch.samples), None
                 if stretch.expected and not are_alike(stretch.expected, found):
                     _warn_of_other_samples()
                 self.bookmark = Bookmark(

@@ -64,7 +64,7 @@ class LowPrecisionWeights:
             dtype = str(next(iter(self._seen)).dtype).removeprefix("torch.")
             hazard = Hazard(
                 "precision",
-                f"The trainable weights are {dtype}, which is too coarse for their updates: {lost / total:.0%} of "
+                f"The trainable weights are {dtype}, too imprecise for their updates: {lost / total:.0%} of "
                 f"those with a gradient did not move in step {self._run.state.logged_step}.",
                 "Keep trainable weights in float32, and compute in bf16 with --precision bf16.",
             )

@@ -59,7 +59,7 @@ class TermNames:
                 "players",
                 f"The terms take turns, and the gradient of {shortlist(sorted(wide))} also reaches the "
                 f"optimizer of {shortlist(sorted(narrow))}. Every optimizer with a gradient steps.",
-                "If they are opponents, freeze the resting one in before_step, with requires_grad_(False). "
+                "If they are opponents, freeze the other one in before_step, with requires_grad_(False). "
                 "If they are not, return every term in each step, as 0 while it rests.",
             )
             refuse(self._run.rules, hazard)

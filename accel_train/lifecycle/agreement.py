@@ -17,13 +17,13 @@ from accel_train.config.schema import Config
 from accel_train.config.task_lookup import task_file, task_name
 from accel_train.config.traits import ONE_OFF, PER_MACHINE, with_trait
 from accel_train.data.contents import differing
-from accel_train.data.sample_prints import sets_that_vary, take_prints
+from accel_train.data.sample_fingerprints import sets_that_vary, take_fingerprints
 from accel_train.data.splits import Splits
 from accel_train.data.train_loader import TrainLoader
 from accel_train.runtime.collectives import Peers
 from accel_train.runtime.resource_errors import DISK_ERRORS
 from accel_train.storage import own_files
-from accel_train.storage.records import Identity, Print
+from accel_train.storage.records import Fingerprint, Identity
 from accel_train.task import Task
 
 SECONDS_TO_SEE_A_FILE = 15.0
@@ -55,12 +55,12 @@ def require_same_settings(task: Task, config: Config, peers: Peers) -> None:
     require_same(values, peers, "Give every machine the same command and the same code.")
 
 
-def agreed_prints(
+def agreed_fingerprints(
     data: Splits, loader: TrainLoader, device: torch.device, peers: Peers, earlier: Identity | None
-) -> dict[str, Print]:
+) -> dict[str, Fingerprint]:
     """Collective. The data's fingerprints, without those of sets that give other samples at each read."""
     with peers.alone():
-        own = take_prints(data, loader, device)
+        own = take_fingerprints(data, loader, device)
     peers.wait()
     everyone = peers.gather(own)
     stored = earlier.get("prints", {}) if earlier else {}

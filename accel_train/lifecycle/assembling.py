@@ -24,7 +24,7 @@ from accel_train.data.contents import contents_of, describe_platform
 from accel_train.data.splits import Splits, check_splits
 from accel_train.data.stream_readers import compare_readers
 from accel_train.data.train_loader import TrainLoader
-from accel_train.lifecycle.agreement import agreed_prints, require_same
+from accel_train.lifecycle.agreement import agreed_fingerprints, require_same
 from accel_train.lifecycle.launching import Launch
 from accel_train.lifecycle.provenance import code_of, hashes_for, start_of
 from accel_train.lifecycle.resuming import Origin
@@ -89,7 +89,7 @@ def assemble(task: Task, launched: Launch, origin: Origin, given: Data | None = 
         identity["inherited_seed"] = inherited_seed
     if loader.lists:
         identity["micro_batches"] = split.micro_batches
-    identity["prints"] = agreed_prints(data, loader, accelerator.device, peers, earlier)
+    identity["prints"] = agreed_fingerprints(data, loader, accelerator.device, peers, earlier)
     for entry, value in data.info.items():  # what the weights have is no change, whatever the data gave at first
         name = f"Data.info[{entry!r}]"
         if earlier and name in earlier.get("prints", {}) and origin.data_info.get(entry) == value:

@@ -76,8 +76,8 @@ def first_difference(earlier: StepNote, now: StepNote, strictness: Strictness) -
 
 def _differences(earlier: StepNote, now: StepNote, strictness: Strictness) -> Iterator[tuple[Kind, str]]:
     if strictness.batches is not None:
-        prints = [{str(number): each for number, each in enumerate(note["batches"])} for note in (earlier, now)]
-        if numbers := differing(prints[0], prints[1], strictness.batches):
+        batches = [{str(number): each for number, each in enumerate(note["batches"])} for note in (earlier, now)]
+        if numbers := differing(batches[0], batches[1], strictness.batches):
             yield "batch", f"the batch is another (micro-batch {shortlist(numbers, 4)})"
     if strictness.has_rates:
         for text in _other_numbers(earlier["rates"], now["rates"], 0 if strictness.update == 0 else 1e-6, floor=0):

@@ -13,7 +13,7 @@ from accel_train.base.fingerprints import sum_of_bits
 from accel_train.base.name_globs import plain_name
 from accel_train.base.torch_private import is_batch_norm
 from accel_train.context import Run
-from accel_train.data.contents import print_of_batch
+from accel_train.data.contents import fingerprint_of_batch
 from accel_train.data.train_loader import MicroBatch
 from accel_train.lifecycle.resume_check import ResumeCheck
 from accel_train.model.buffer_rollback import BufferRollback
@@ -25,7 +25,7 @@ from accel_train.runtime.shards import gathered
 from accel_train.storage.folder_lock import FolderTaken
 from accel_train.storage.mirror import Mirror
 from accel_train.storage.notes import NOTE_FORMAT, Note, StepNote, TensorNote, write_note
-from accel_train.storage.records import Print
+from accel_train.storage.records import Fingerprint
 from accel_train.storage.weights import model_tensors
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Notes:
         self._run, self._model, self._ema, self._reporter, self._mirror = run, model, ema, reporter, mirror
         self._check = ResumeCheck(run, model) if run.checkpoint else None
         self._open: dict[Path, Note] = {}
-        self._begun: tuple[list[Print], dict[str, list[float]]] | None = None
+        self._begun: tuple[list[Fingerprint], dict[str, list[float]]] | None = None
         self._seconds, self._trained_before = 0.0, run.state.seconds
 
     def open(self, checkpoint: Path, checkpoint_id: str, is_last: bool = False) -> None:
@@ -76,7 +76,7 @@ class Notes:
         began = time.perf_counter()
         if self._check and is_compared:
             self._check.begin()
-        batches = [print_of_batch(micro.batch) for micro in micro_batches]
+        batches = [fingerprint_of_batch(micro.batch) for micro in micro_batches]
         weights = self._notes_of(self._tensors(are_weights=True), with_bits=False)
         self._before = BufferRollback(self._run.task, self._model)
         self._before.take()
@@ -109,7 +109,7 @@ class Notes:
         if self._mirror:
             self._mirror.catch_up()
 
-    def _step_note(self, batches: list[Print], before: dict[str, list[float]]) -> StepNote:
+    def _step_note(self, batches: list[Fingerprint], before: dict[str, list[float]]) -> StepNote:
         run, outcome = self._run, self._reporter.latest
         own = StepNote(
             step=run.state.logged_step,

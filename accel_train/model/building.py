@@ -195,9 +195,9 @@ def _freeze_and_set_modes(run: Run, model: nn.Module) -> None:
     if not run.config.eval_only and len(frozen) == len(set(parameters.values())):
         cause = "--freeze names every parameter" if frozen else "The model has no parameters"
         raise UserError(f"{cause}, so there is nothing to train.")
-    arrived, run.built.resting = modes_by_name(model), start_training(model)
-    if run.built.resting and not run.config.eval_only:
-        log.info(f"These parts arrived in evaluation mode, and stay in it: {shortlist(run.built.resting)}.")
+    arrived, run.built.in_eval_mode = modes_by_name(model), start_training(model)
+    if run.built.in_eval_mode and not run.config.eval_only:
+        log.info(f"These parts arrived in evaluation mode, and stay in it: {shortlist(run.built.in_eval_mode)}.")
     switched = [name for name, is_training in modes_by_name(model).items() if is_training and not arrived[name]]
     if switched and arrived[""] and run.checkpoint and run.checkpoint.manifest["format_version"] == 1:
         text = f"{switched[0]} has trained in evaluation mode so far, and is in training mode from here on."

@@ -16,19 +16,19 @@ def start_training(model: nn.Module) -> list[str]:
     A part that arrives in evaluation mode and holds trainable parameters, as `from_pretrained` gives it, trains as a
     whole. One without them (a teacher), and a single norm layer, were switched off on purpose.
     """
-    resting = dict(_resting_parts(model, "")) if model.training else {}
-    wanted = {inner: inner.training for part in resting.values() for inner in part.modules()}
+    in_eval_mode = dict(_parts_in_eval_mode(model, "")) if model.training else {}
+    wanted = {inner: inner.training for part in in_eval_mode.values() for inner in part.modules()}
     model.train()
     set_modes(wanted)
-    return list(resting)
+    return list(in_eval_mode)
 
 
-def _resting_parts(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+def _parts_in_eval_mode(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         is_norm_layer = hasattr(child, "track_running_stats") or "norm" in type(child).__name__.lower()
         is_single_norm = is_norm_layer and not any(child.children())
         if child.training:
-            yield from _resting_parts(child, f"{prefix}{name}.")
+            yield from _parts_in_eval_mode(child, f"{prefix}{name}.")
         elif is_single_norm or not any(parameter.requires_grad for parameter in child.parameters()):
             yield plain_name(prefix + name), child
 

@@ -59,16 +59,16 @@ def may_repeat_passes(run: Run) -> bool:
 
 
 @contextmanager
-def thawed(run: Run, model: nn.Module) -> Iterator[None]:
-    """Within it, the parameters that the task has frozen for now require gradients, like a GAN's resting player."""
+def unfrozen(run: Run, model: nn.Module) -> Iterator[None]:
+    """Within it, the parameters that the task has frozen for now require gradients, like one player of a GAN."""
     parameters = named_parameters(model)
-    resting = [parameters[name] for name in run.built.ever_trainable if not parameters[name].requires_grad]
-    for parameter in resting:
+    frozen = [parameters[name] for name in run.built.ever_trainable if not parameters[name].requires_grad]
+    for parameter in frozen:
         parameter.requires_grad_(True)
     try:
         yield
     finally:
-        for parameter in resting:
+        for parameter in frozen:
             parameter.requires_grad_(False)
 
 
@@ -145,7 +145,7 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
                 raise UserError(
                     f"--optim.{flag} would do nothing: this task has its own build_optimizer. Leave it out."
                 )
-        with thawed(run, self._model):
+        with unfrozen(run, self._model):
             built = run.task.build_optimizer(self._model)
         members = list(built) if isinstance(built, list | tuple | Iterator) else [built]
         for member in members:
@@ -206,7 +206,7 @@ class CombinedOptimizer(ChecksItsOwnGradients, SavedApart, torch.optim.Optimizer
             member.eval()
 
     def follow_model(self, moves: Mapping[str, RowMove] = MappingProxyType({})) -> None:
-        """Take up replaced and thawed parameters. A replaced one starts afresh, unless `moves` has its rows."""
+        """Take up replaced and unfrozen parameters. A replaced one starts afresh, unless `moves` has its rows."""
         parameters, held = named_parameters(self._model), set(self.parameters)
         if {parameters[name] for name in self._run.built.ever_trainable} <= held <= set(parameters.values()):
             self._list_parameters()

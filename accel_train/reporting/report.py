@@ -16,7 +16,7 @@ from accel_train.reporting.run_summary import RunSummary
 from accel_train.reporting.variants import Spread, Variant, as_text, best_of, differing_keys, find_variants
 from accel_train.storage import layout
 
-MAX_MEDIA_BYTES = 8 * 2**20
+MAX_MEDIA_BYTES, MOST_CHARTS = 8 * 2**20, 60
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 HEAD = (
     '<!doctype html><html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -72,8 +72,10 @@ def report_of(runs: Sequence[RunSummary], unread: Sequence[str] = ()) -> str:
     each_run = [Variant(run.name, [run], {}) for run in runs]
 
     def figures(is_timing: bool) -> str:
-        own = [_figure(chart, shown) for chart in every_chart if chart.title.startswith("perf/") == is_timing]
-        return f'<div class="charts">{"".join(own)}</div>' if own else ""
+        own = [chart for chart in every_chart if chart.title.startswith("perf/") == is_timing]
+        drawn, rest = "".join(_figure(chart, shown) for chart in own[:MOST_CHARTS]), len(own) - MOST_CHARTS
+        note = f'<p class="note">TensorBoard and {layout.HISTORY} have {rest:,} more.</p>' if rest > 0 else ""
+        return f'<div class="charts">{drawn}</div>{note}' if own else ""
 
     sections = {
         "Results": _results(shown, len(variants), has_colors=len(shown) > 1),

@@ -199,7 +199,7 @@ class Reporter:
         except OSError as error:
             run.ending.failure = UserError(
                 f"Cannot write to {run.top / layout.HISTORY} or {layout.TENSORBOARD}/: {error.strerror}. "
-                "Free some space or mend the cause, then run the same command."
+                "Free some space or fix the cause, then run the same command."
             )
         self.trackers.add(step, metrics)
 

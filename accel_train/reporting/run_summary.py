@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from accel_train.base.errors import UserError, counted
 from accel_train.config.conversion import flatten
 from accel_train.config.layers import read_config_file
-from accel_train.config.privacy import for_sharing, hide, without_private_paths
+from accel_train.config.privacy import for_sharing, hide, without_credentials, without_private_paths
 from accel_train.reporting.charts import Curve, thinned
 from accel_train.reporting.history import read_records
 from accel_train.reporting.overview import without_secrets
@@ -46,6 +47,8 @@ class RunSummary:
     """By the step after which each begins."""
     warnings: list[str]
     media: dict[str, Path]
+    parts: dict[str, bool]
+    """The `has_…` entries of its `Data.info`, by which a recipe's newer model differs under the same settings."""
 
     @property
     def resumes(self) -> list[int]:
@@ -91,8 +94,13 @@ def read_run(folder: Path, name: str) -> RunSummary:
     files.sort(key=lambda path: len(path.stem))  # a step may have more than eight digits
     media = {path.parent.relative_to(folder / layout.MEDIA).as_posix(): path for path in files}
     settings = hide(read_config_file(folder / layout.CONFIG), "", {})  # an older run may have hidden less
-    warnings = [*_warnings_from_curves(curves), *_stored_warnings(folder)]
-    return RunSummary(name, settings, record, is_finished, int(step), scores, curves, phases, warnings, media)
+    warnings = [
+        *_warnings_from_curves(curves),
+        *(_for_sharing(text, folder, settings) for text in _stored_warnings(folder)),
+    ]
+    info = read_weights(folder / layout.MODEL, False)[1].data_info if (folder / layout.MODEL).is_file() else {}
+    parts = {key: True for key, value in info.items() if key.startswith("has_") and value is True}
+    return RunSummary(name, settings, record, is_finished, int(step), scores, curves, phases, warnings, media, parts)
 
 
 def _step_of(weights: Path) -> int | None:
@@ -175,4 +183,12 @@ def _stored_warnings(folder: Path) -> list[str]:
         found += others[:MOST_WARNINGS]
         if len(others) > MOST_WARNINGS:
             found.append(f"{layout.LOGS}/{log.name} has {len(others) - MOST_WARNINGS:,} more.")
-    return [without_private_paths(text) for text in dict.fromkeys(found)]
+    return list(dict.fromkeys(found))
+
+
+def _for_sharing(warning: str, folder: Path, settings: dict[str, Any]) -> str:
+    """The run's own paths go first, since in a text nothing tells where one with spaces ends."""
+    paths = [str(folder.resolve()), *(value for value in flatten(settings).values() if isinstance(value, str))]
+    for path in sorted(filter(os.path.isabs, paths), key=len, reverse=True):
+        warning = warning.replace(path, without_private_paths(path))
+    return without_private_paths(f"- {without_credentials(warning)}")[2:]  # or one that begins with a path would be one

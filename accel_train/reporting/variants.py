@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from accel_train.base.name_globs import matches
 from accel_train.config.best_metric import Direction, direction_by_name
 from accel_train.config.conversion import flag_name, flatten, to_plain
-from accel_train.config.privacy import for_sharing
+from accel_train.config.privacy import for_sharing, without_private_paths
 from accel_train.config.schema import Config
 from accel_train.config.traits import FREE, ONE_OFF, PICKS_BEST, with_trait
 from accel_train.reporting.run_summary import RunSummary, Score
@@ -71,14 +71,20 @@ def find_variants(runs: Sequence[RunSummary]) -> tuple[list[Variant], list[tuple
     apart = _keys_that_set_apart([settings[own[0].name] for own in members], runs)
 
     def variant(own: list[RunSummary], keys: Sequence[str]) -> Variant:
-        shown = {key: _shared(key, value) for key, value in settings[own[0].name].items()}
-        name = ", ".join(f"{key.removeprefix('task.')}={shown.get(key, 'unset')}" for key in keys)
-        return Variant(name or (own[0].name if len(own) == 1 else shown["recipe"]), own, shown)
+        shown = {_shared_key(key): _shared(key, value) for key, value in settings[own[0].name].items()}
+        name = ", ".join(f"{key.removeprefix('task.')}={shown.get(key, 'unset')}" for key in map(_shared_key, keys))
+        return Variant(name or (own[0].name if len(own) == 1 else shown["recipe"].rpartition(":")[2]), own, shown)
 
     variants = [variant(own, apart) for own in members]
     if len({each.name for each in variants}) < len(variants):  # they differ in what is private
         variants = [Variant(f"{v.name} ({v.runs[0].name})", v.runs, v.settings) for v in variants]
     return variants, [(variant([run], []), reason) for run, reason in left_out]
+
+
+def _shared_key(key: str) -> str:
+    """A dict's key may be a path."""
+    start, dot, path = key.partition("./")
+    return f"{start}.{without_private_paths(f'/{path}')}" if dot else key
 
 
 def _shared(key: str, value: Any) -> Any:
@@ -88,14 +94,14 @@ def _shared(key: str, value: Any) -> Any:
 def _decisive_settings(runs: Sequence[RunSummary]) -> list[dict[str, Any]]:
     """A run that is older than a setting gets its default."""
     defaults = flatten(to_plain(Config()))
-    flat = [defaults | flatten(run.settings) for run in runs]
+    flat = [defaults | flatten(run.settings) | run.parts for run in runs]
     for key in {key for own in flat for key in own if key.startswith("task.")}:
         unchanged = [own[key] for run, own in zip(runs, flat, strict=True) if key in own and not _was_given(run, key)]
         for run, own in zip(runs, flat, strict=True):
             if unchanged and key.split(".")[1] not in run.settings.get("task", {}):
                 own[key] = unchanged[0]
     for own in flat:
-        own["recipe"] = str(own.get("recipe")).rpartition(":")[2]  # its file may have moved
+        own["recipe"] = str(own.get("recipe")).rpartition("/")[2]  # its folder may have moved
     ignored = [
         *IRRELEVANT,
         *REPEATS,

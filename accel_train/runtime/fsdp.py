@@ -135,7 +135,7 @@ def note_gradient_dtypes(root: nn.Module) -> None:
 
 @contextmanager
 def _no_block_frozen(root: nn.Module) -> Iterator[list[Any]]:
-    """FSDP notes which dtype a block's gradients have, and of a frozen block none. The task may thaw it later."""
+    """FSDP notes which dtype a block's gradients have, and of a frozen block none. The task may unfreeze it later."""
     from torch.distributed.fsdp import FSDPModule
 
     blocks: list[Any] = [module for module in root.modules() if isinstance(module, FSDPModule)]

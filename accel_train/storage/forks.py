@@ -32,7 +32,7 @@ def parent_settings(checkpoint: Path, out: Path | None) -> Parent | None:
         settings, hashes = dict(manifest["identity"]["settings"]), manifest["identity"].get("hidden")
         is_older = manifest["identity"].get("rules", FIRST_RULES) == FIRST_RULES
         if manifest["phase"]:  # it has the settings of its own phase only
-            top = checkpoint.resolve().parents[3]
+            top = checkpoint.resolve().joinpath("../../../..").resolve()
             if not (top / layout.CONFIG).is_file():
                 return None
             settings, hashes = read_config_file(top / layout.CONFIG), read_hidden_fields(top)

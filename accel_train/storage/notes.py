@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from accel_train.storage import own_files
-from accel_train.storage.records import Manifest, Print
+from accel_train.storage.records import Fingerprint, Manifest
 
 NOTE_FORMAT = 1
 NOTE_NAME = re.compile(r"note-(\d{8,})\.json")
@@ -23,7 +23,7 @@ class TensorNote(TypedDict):
 class StepNote(TypedDict):
     step: int
     """As the logs count it."""
-    batches: list[Print]
+    batches: list[Fingerprint]
     """Each micro-batch of the global batch, as it was loaded."""
     rates: dict[str, float]
     terms: dict[str, float]

@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict
 from accel_train.config.privacy import HiddenFields
 
 
-class Print(TypedDict):
+class Fingerprint(TypedDict):
     """A fingerprint of some data: a checksum of what is exact in it, and sums of what may round."""
 
     exact: str
@@ -25,7 +25,7 @@ class Identity(TypedDict):
     """Its checksum; None for a recipe."""
     micro_batches: NotRequired[int]
     """Per step, with a batch sampler."""
-    prints: NotRequired[dict[str, Print]]
+    prints: NotRequired[dict[str, Fingerprint]]
     threads: NotRequired[int]
     """Per process, under --distributed.exact-sum."""
     loop: NotRequired["LoopIdentity"]
@@ -37,7 +37,7 @@ class Identity(TypedDict):
     start: NotRequired["Start | None"]
     inherited_seed: NotRequired[int]
     """The data seed of --init-from, where it takes the place of --seed."""
-    contents: NotRequired[dict[str, Print]]
+    contents: NotRequired[dict[str, Fingerprint]]
     """Of the sets that lie in memory, whole."""
     platform: NotRequired[str]
     """The hardware and libraries that rounding depends on."""

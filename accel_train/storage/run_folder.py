@@ -67,7 +67,7 @@ def read_record(folder: Path) -> RunRecord:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, RecursionError):
         return {}
     except OSError as error:  # taken for no run, it would be overwritten
-        raise UserError(f"Cannot read {folder / layout.RECORD}: {error.strerror}. Mend that, and try again.") from None
+        raise UserError(f"Cannot read {folder / layout.RECORD}: {error.strerror}. Fix that, and try again.") from None
     if not isinstance(record, dict) or "run_id" not in record or "format_version" not in record:
         return {}
     check_format(folder / layout.RECORD, record["format_version"], RUN_FORMAT)

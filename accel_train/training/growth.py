@@ -1,4 +1,4 @@
-"""Models that grow, shrink or thaw while they train."""
+"""Models that grow, shrink or unfreeze parts while they train."""
 
 import operator
 from typing import Any
@@ -24,7 +24,7 @@ _form_of = operator.attrgetter("shape", "requires_grad")
 
 
 class ModelChanges:
-    """Calls the task's `before_step` and `after_step`, and notices when parameters were replaced or thawed."""
+    """Calls the task's `before_step` and `after_step`, and notices when parameters were replaced or unfrozen."""
 
     def __init__(self, run: Run, model: nn.Module) -> None:
         self._run, self._model = run, model
@@ -92,14 +92,14 @@ class ModelChanges:
 
     def _warn_if_resting(self, name: str) -> None:
         modules = {plain_name(path): module for path, module in self._model.named_modules()}
-        for part in self._run.built.resting:
+        for part in self._run.built.in_eval_mode:
             is_still_resting = name.startswith(f"{part}.") and not modules[part].training
             if is_still_resting and any(modules[part].children()):
                 hazard = Hazard(
                     "modes",
                     f"The part {part!r} trains from this step on, and is still in evaluation mode: without dropout, "
                     "and with fixed batch-norm statistics.",
-                    "Call its train() where you thaw it. To keep single layers off, call their eval() after that.",
+                    "Call its train() where you unfreeze it. To keep single layers off, call their eval() after that.",
                 )
                 warn_of(hazard)
 

@@ -14,7 +14,7 @@ from accel_train.base.torch_private import after_this_backward_pass, faithful_co
 from accel_train.context import Run, Stage
 from accel_train.model.replicas import renormed_in, share_renormed_rows
 from accel_train.model.statistics import close_statistics, open_statistics
-from accel_train.optim.combined import thawed
+from accel_train.optim.combined import unfrozen
 from accel_train.runtime.held_arguments import hold_from_here, release_from_here
 from accel_train.runtime.root import Root, release_roots
 from accel_train.task import Progress, defines
@@ -143,7 +143,7 @@ def wrap_objective(run: Run, model: nn.Module) -> nn.Module:
     if options.exact_sum:
         return accelerator.prepare_model(root, evaluation_mode=True)  # which only leaves DDP out
     keep_caches_out_of_ddp(root)
-    with thawed(run, model) if options.find_unused_parameters else nullcontext():
+    with unfrozen(run, model) if options.find_unused_parameters else nullcontext():
         prepared = accelerator.prepare(root)
     if prepared is not root:
         release_from_here(root)

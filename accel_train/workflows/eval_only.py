@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import shlex
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -75,7 +76,7 @@ def weights_to_evaluate(out: Path, init_from: Path | None, is_out_named: bool) -
             if not is_out_named:
                 raise UserError(
                     f"--eval-only could mean {init_from}, or the run in {out}, which started from it. For the run, add "
-                    f"--out {out}. For the weights that it started from, add a new folder as --out."
+                    f"--out {shlex.quote(str(out))}. For the weights that it started from, add a new folder as --out."
                 )
             return out
     if init_from is None:

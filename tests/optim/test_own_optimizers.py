@@ -250,14 +250,14 @@ def test_state_keeps_its_precision_beside_bf16_weights(out, other, make, capsys)
         return task_with(Halved, build_optimizer=lambda _, model: make(model.parameters()))
 
     assert_same_run(stopped_and_resumed(task, out), fit(task(), other, **FULL))
-    assert "too coarse" not in capsys.readouterr().err
+    assert "too imprecise" not in capsys.readouterr().err
 
 
 def test_bf16_weights_that_are_too_coarse_for_their_updates_get_a_warning(out, other, capsys):
     fit(Halved(), other, steps=8, optim={"lr": 1e-2, "warmup": 6})
-    assert "too coarse" not in capsys.readouterr().err
+    assert "too imprecise" not in capsys.readouterr().err
     fit(Halved(), out, steps=8, optim={"lr": 1e-5})
-    assert capsys.readouterr().err.count("bfloat16, which is too coarse") == 1
+    assert capsys.readouterr().err.count("bfloat16, too imprecise") == 1
 
 
 def test_ema_of_bf16_weights_follows_them_across_a_stop(out):

@@ -154,3 +154,17 @@ def test_rates_of_many_groups_are_one_result_and_one_chart(out):
     last = json.loads((out / "metrics.jsonl").read_text().splitlines()[3])
     assert {key: value for key, value in results(out).items() if "/lr" in key} == {"train/lr": last["train/lr/0"]}
     assert words(out / "report.html").count("train/lr") == 1
+
+
+def test_report_holds_no_credential_or_private_path_from_a_log_or_a_key(tmp_path):
+    for number in range(2):
+        run = fit(Scripted(errors=(1,)), tmp_path / "My Data" / str(number), steps=1)
+        settings = yaml.safe_load((run / "config.yaml").read_text())
+        settings["task"]["mix"] = {"/home/alice/set": number}
+        (run / "config.yaml").write_text(yaml.safe_dump(settings))
+        with (run / "logs" / "process-0.log").open("a") as log:
+            log.write(f"2026-01-01 10:00:00,000 WARNING {run}/a.ply is not at https://me:hunter2@example.org/x yet.\n")
+    report((run.parent,), tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text().replace("<wbr>", "")
+    assert "a.ply is not at" in page
+    assert not re.findall("hunter2|alice|My Data", page)

@@ -27,7 +27,7 @@ class Clip:
     root: Tensor  # (T, 3)
 
 
-def read_folder(folder: Path, flag: str) -> dict[str, Animation]:
+def read_folder(folder: Path, flag: str, cuts_smears: bool = True) -> dict[str, Animation]:
     folder = folder.expanduser()
     paths = [path for path in search(folder) if path.suffix.lower() == ".bvh" and not path.name.startswith(".")]
     if not paths:
@@ -35,7 +35,7 @@ def read_folder(folder: Path, flag: str) -> dict[str, Animation]:
     named = {path.relative_to(folder).with_suffix("").as_posix(): read_bvh(path) for path in paths}
     if len(named) < len(paths):
         raise UserError(f"{flag} {folder} has clips whose names differ in the case of .bvh only. Rename one of each.")
-    return without_calibration(named)
+    return without_calibration(named, cuts_smears)
 
 
 def require_one_skeleton(animations: Mapping[str, Animation]) -> None:

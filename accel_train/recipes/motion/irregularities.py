@@ -20,13 +20,13 @@ LEAST_JUMP, TIMES_USUAL = 0.1, 5
 LEAST_SLIDE_METERS = 0.01
 
 
-def calibration_frames(animation: Animation) -> int:
+def calibration_frames(animation: Animation, cuts_smears: bool = True) -> int:
     """How many frames at the start hold one pose, like a T-pose at the origin, from which the motion jumps away."""
     positions = animation.in_world()[0]
     size = float((positions[0] - positions[0].mean(0)).norm(dim=1).mean())
     steps = positions.diff(dim=0).norm(dim=2).mean(1)
     held = int((steps <= 1e-5 * size).cumprod(0).sum())
-    for smeared in (0, MOST_SMEARED):
+    for smeared in (0, MOST_SMEARED) if cuts_smears else (0,):
         following = steps[held + 1 + smeared :][:FRAMES_TO_COMPARE]
         usual = float(following.quantile(0.8)) if len(following) else math.inf
         if usual < math.inf and steps[held] > max(LEAST_JUMP * size, TIMES_USUAL * usual):
@@ -35,8 +35,8 @@ def calibration_frames(animation: Animation) -> int:
     return 0
 
 
-def without_calibration(animations: Mapping[str, Animation]) -> dict[str, Animation]:
-    starts = {name: calibration_frames(animation) for name, animation in animations.items()}
+def without_calibration(animations: Mapping[str, Animation], cuts_smears: bool) -> dict[str, Animation]:
+    starts = {name: calibration_frames(animation, cuts_smears) for name, animation in animations.items()}
     if found := [name for name, start in starts.items() if start]:
         log.info(f"{len(found)} of the clips, such as {found[0]}, start with a calibration frame. It is left out.")
     return {

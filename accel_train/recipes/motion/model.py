@@ -13,6 +13,7 @@ from accel_train.recipes.motion.skeleton import Skeleton
 from accel_train.recipes.rotations import from_6d, to_6d
 
 POSE_SPREAD = 0.3  # about that of a rotation's entries around their mean, so that the noise suits them
+GUIDING_FRAMES = 7
 
 
 @dataclass(frozen=True)
@@ -89,5 +90,7 @@ class Poser(nn.Module):
         with torch.enable_grad():
             state = state.detach().requires_grad_()
             own = sensor_distances(self.skeleton.positions(self.from_state(state)[0]), self.skeleton)
-            [slope] = torch.autograd.grad(((own - measured) * (measured > 0)).square().sum() / 2, state)
+            # Over a few frames, or the measurements' noise would shake the body.
+            gaps = F.avg_pool1d(((own - measured) * (measured > 0)).detach().mT, GUIDING_FRAMES, 1, GUIDING_FRAMES // 2)
+            [slope] = torch.autograd.grad(own, state, gaps.mT)
         return state.detach() - self.use.guidance * slope / (POSE_SPREAD * self.skeleton.height) ** 2

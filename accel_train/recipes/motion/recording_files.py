@@ -115,5 +115,5 @@ def _read_columns(path: Path) -> dict[str, list[str]]:
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise UserError(f"{path} has the column {repeated[0]} twice. Keep one.")
     if long := [number for number, row in enumerate(rows, 1) if any(cell.strip() for cell in row[len(names) :])]:
-        raise UserError(f"Row {long[0]} of {path} has more cells than the header has names. Mend it.")
+        raise UserError(f"Row {long[0]} of {path} has more cells than the header has names. Fix it.")
     return {name: [row[n] if n < len(row) else "" for row in rows] for n, name in enumerate(names)}

@@ -37,7 +37,7 @@ from accel_train.recipes.rotations import rotate, to_6d
 
 log = logging.getLogger(__name__)
 
-GUIDANCE = 0.5
+GUIDANCE = 2.0
 NamedRecordings = list[tuple[str, Recording]]
 
 
@@ -68,7 +68,7 @@ class Motion(Task):
     smoothing: float = 0.05
     """Seconds over which a prediction is smoothed: the standard deviation of a window. 0: not at all."""
     guidance: float | None = field(default=None, kw_only=True)
-    """How far each sampling step moves the pose towards the measured distances. None: as stored, or GUIDANCE."""
+    """How far each sampling step moves the pose towards the measured distances. None: 2, or as stored."""
 
     def __post_init__(self) -> None:
         is_too_small = min(self.width, self.layers, self.sampling_steps) < 1 or self.window < clips.LEAST_FRAMES
@@ -97,16 +97,18 @@ class Motion(Task):
         }
 
     def build_data(self) -> Data:
-        own = clips.read_folder(self.data, "--task.data") if self.data else made_up_walks()
+        # Weights from before clips were converted and cut go on with their own clips as they were.
+        is_older = bool(self.data_info) and not self.data_info.get("limbs")
+        own = clips.read_folder(self.data, "--task.data", cuts_smears=not is_older) if self.data else made_up_walks()
         more = {name: clips.read_folder(folder, "--task.test-sets") for name, folder in self.test_sets.items()}
         every = own | {f"{name}/{clip}": a for name, found in more.items() for clip, a in found.items()}
         clips.require_one_skeleton(every)
         splits = clips.split_names(list(own))
         joints = find_sensor_joints(next(iter(own.values())).names, self.joints, self.data)
-        every = in_one_rest_pose(every, [own[name] for name in splits[0]], joints)
+        every = in_one_rest_pose(every, [own[name] for name in splits[0]], joints) | (own if is_older else {})
         train, val, test = ({name: every[name] for name in names} for names in splits)
         more = {name: {clip: every[f"{name}/{clip}"] for clip in found} for name, found in more.items()}
-        skeleton = self.skeleton = self._find_skeleton(list(train.values()), joints)
+        skeleton = self.skeleton = self._find_skeleton(list(train.values()), joints, is_older)
         mention_sliding_joints(every, skeleton)
 
         def usable(animations: Mapping[str, Any], least: int) -> dict[str, Clip]:
@@ -140,12 +142,12 @@ class Motion(Task):
         self.mean_velocity = torch.cat([_velocity_in_pelvis(clip, skeleton) for clip in training.values()]).mean(0)
         return Data(windows, validation, self.tests, info=info)
 
-    def _find_skeleton(self, animations: list[Animation], joints: list[int]) -> Skeleton:
-        stored = self.data_info.get("skeleton")
-        if not stored or self.data_info.get("limbs"):
-            return find_skeleton(animations, joints, self.meters_per_unit)
-        # These weights know no helper joints, and took their up from the first clip. They keep both.
+    def _find_skeleton(self, animations: list[Animation], joints: list[int], is_older: bool) -> Skeleton:
         found = find_skeleton(animations, joints, self.meters_per_unit)
+        if not is_older:
+            return found
+        # These weights know no helper joints, and took their up from the first clip. They keep both.
+        stored = self.data_info["skeleton"]
         if any(top != found.parents[joint] for top, joint in zip(found.upper_limbs, found.sensors, strict=False)):
             found = find_skeleton(animations, joints, self.meters_per_unit or stored["meters_per_unit"])
         is_as_first = find_up(animations[:1], joints).tolist() == stored["up"]

@@ -97,7 +97,7 @@ def _read_timed(path: Path, values: int) -> tuple[np.ndarray, list[list[str]]]:
         if values > 1:
             np.array(rows, np.float64)
     except ValueError:
-        raise UserError(f"Each line of {path} must hold a time and {values} more. Mend it, or copy it again.") from None
+        raise UserError(f"Each line of {path} must hold a time and {values} more. Fix it, or copy it again.") from None
     return np.array([row[0] for row in rows], np.float64), [row[1:] for row in rows]
 
 

@@ -145,6 +145,8 @@ class Multiview(Task):
             "rotation_deg": errors[0].mean(1),
             "abs_rel": abs_rel(found.depth, truth.depth),
         }
+        if not hasattr(self, "blind_guess"):  # a subclass has built the data
+            return values
         return values | {f"{name}_baseline": value for name, value in self.blind_guess.scores(truth).items()}
 
     def predict_outputs(self, model: GeometryTransformer, batch: Frames) -> dict[str, Tensor]:

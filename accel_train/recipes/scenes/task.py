@@ -120,7 +120,9 @@ class SceneTask(Task):
         values = defaultdict[str, list[Any]](list, name=[view.name for view in batch])
         for view in batch:
             truth = self.on_background(view)
-            guesses = {"": model.render(view.camera, self.background).rgb, "_baseline": _resized(self.mean_photo, view)}
+            guesses = {"": model.render(view.camera, self.background).rgb}
+            if hasattr(self, "mean_photo"):  # unless a subclass has read the views itself
+                guesses["_baseline"] = _resized(self.mean_photo, view)
             for suffix, seen in guesses.items():
                 errors = (seen - truth).square()
                 values[f"psnr{suffix}"].append(psnr((errors if view.mask is None else errors[view.mask]).mean()))
@@ -132,7 +134,7 @@ class SceneTask(Task):
         return {name: [getattr(rendering, name) for rendering in renderings] for name in ("rgb", "depth", "opacity")}
 
     def export_evaluation(self, model: Any, folder: Path) -> None:
-        for split, views in self.held_out.items():
+        for split, views in getattr(self, "held_out", {}).items():
             for view in views:
                 path = folder / "renders" / split / view.name
                 path = path.with_name(f"{path.name}.png") if path.with_suffix(".png").exists() else path

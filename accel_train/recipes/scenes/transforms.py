@@ -73,7 +73,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise not_utf8(path, error) from None
     except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. Mend that place, or export it again.") from None
+        raise UserError(f"{path} is not valid JSON: {error}. Fix that place, or export it again.") from None
     if not isinstance(content, dict) or not isinstance(content.get("frames"), list) or not content["frames"]:
         raise UserError(f'{path} lists no frames. It needs "frames": [{{"file_path": ..., "transform_matrix": ...}}].')
     return content
@@ -104,7 +104,7 @@ def _splits(path: Path, top: dict[str, Any], entries: list[Any]) -> list[set[int
         names = names if isinstance(names, list) else [names]
         found = {str(name): numbers.get(plain(name), by_file.get(finder.find(str(name)))) for name in names}
         if unknown := [name for name, number in found.items() if number is None]:
-            raise UserError(f'{path}: "{key}" lists {unknown[0]}, which is the "file_path" of no frame. Mend the list.')
+            raise UserError(f'{path}: "{key}" lists {unknown[0]}, which is the "file_path" of no frame. Fix the list.')
         splits.append({number for number in found.values() if number is not None})
     train, val, test = splits
     return [train or set(range(len(entries))) - val - test, val, test]

@@ -82,7 +82,7 @@ class Splat(SceneTask):
         pixels = train[0].camera.width * train[0].camera.height
         info["budget"] = min(max(1000, pixels), 1_000_000)
         info["first_splats"] = int(FIRST_SHARE * (self.budget or info["budget"]))
-        if info["first_splats"] == len(train) and not self.data_info:
+        if info["first_splats"] == len(train) != self.data_info.get("first_splats"):
             info["first_splats"] += 1  # or a subclass's parameter with a row per photo would pass for one per splat
         info["has_filter"], info["focal"] = self._has_filter(), min(view.camera.fy for view in train)
         # Stored weights that were fitted to the background go on with it.

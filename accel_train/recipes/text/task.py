@@ -86,7 +86,7 @@ class LanguageModel(Task):
         return {"loss": nats_per_token * batch["tokens_per_character"]}
 
     def model_metrics(self, model: Any) -> dict[str, float]:
-        return {"loss_baseline": self.unigram_loss}
+        return {"loss_baseline": self.unigram_loss} if hasattr(self, "unigram_loss") else {}  # by a subclass's data
 
     def visualize(self, model: Any, batch: dict[str, Tensor]) -> dict[str, Media]:
         prompt = batch["inputs"][:1, :16]

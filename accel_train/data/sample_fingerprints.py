@@ -22,27 +22,27 @@ from accel_train.data.permutation import permute
 from accel_train.data.splits import Splits, is_stream, redrawn_in
 from accel_train.data.train_loader import TrainLoader
 from accel_train.data.workers import load_in_order
-from accel_train.storage.records import Print
+from accel_train.storage.records import Fingerprint
 
 SAMPLES, MOST_SUMS, MOST_VALUES = 4, 32, 2**16
 MOST_READS, SECONDS_TO_READ_AGAIN = 50, 3.0
 
 
-def take_prints(data: Splits, loader: TrainLoader, device: torch.device) -> dict[str, Print]:
+def take_fingerprints(data: Splits, loader: TrainLoader, device: torch.device) -> dict[str, Fingerprint]:
     """By what they are of, in words. Streams, and sets that are redrawn each epoch, have none."""
-    prints = {f"Data.info[{key!r}]": _print_of([value]) for key, value in data.info.items()}
+    of_info = {f"Data.info[{key!r}]": _fingerprint_of([value]) for key, value in data.info.items()}
     # With workers, in one: a dataset may open a file at its first read, which forked workers must not share.
     workers = min(1, loader.config.workers)
 
-    def read(*_: int) -> Iterator[dict[str, Print]]:
+    def read(*_: int) -> Iterator[dict[str, Fingerprint]]:
         yield dict(_of_sets(data, loader, None if workers else device))
 
     with generators_kept(device), closing(load_in_order(read, workers)) as results:
-        return prints | next(results)
+        return of_info | next(results)
 
 
 def sets_that_vary(data: Splits, loader: TrainLoader, device: torch.device) -> set[str]:
-    """The names of the prints that differ from read to read, though the global generators are seeded.
+    """The names of the fingerprints that differ from read to read, though the global generators are seeded.
 
     All reads are in one process, since each fork would start a private generator from the same state.
     """
@@ -68,7 +68,7 @@ def sets_that_vary(data: Splits, loader: TrainLoader, device: torch.device) -> s
         return next(results)
 
 
-def _of_sets(data: Splits, loader: TrainLoader, device: torch.device | None) -> Iterator[tuple[str, Print]]:
+def _of_sets(data: Splits, loader: TrainLoader, device: torch.device | None) -> Iterator[tuple[str, Fingerprint]]:
     for name, dataset in (data.train | data.val | data.test).items():
         if is_stream(dataset) or redrawn_in(dataset):
             continue
@@ -78,13 +78,13 @@ def _of_sets(data: Splits, loader: TrainLoader, device: torch.device | None) -> 
             else:
                 indices = permute(np.arange(min(SAMPLES, len(dataset))), len(dataset), key=0).tolist()
             seed_generators(0, device)
-            found = _print_of(fetch(loader.task, name, dataset, indices))
+            found = _fingerprint_of(fetch(loader.task, name, dataset, indices))
         except Exception:  # a bad sample is named when its turn comes
             continue
         yield f"the samples of the {name} set", found
 
 
-def _print_of(value: Any) -> Print:
+def _fingerprint_of(value: Any) -> Fingerprint:
     exact, sums = hashlib.sha256(), []
     floats: list[float] = []
     for leaf in leaves_of(_in_order(value)):
