@@ -13,6 +13,13 @@ HEAD = """# Reference
 Written from the docstrings by `make docs`. These names, the [flags](flags.md) and the [methods of a task](tasks.md) are
 the public API, and keep working in later releases. Everything else may change."""
 
+PARTS_HEAD = """
+## The parts
+
+From `accel_train.parts`, in the order of [the loop](loop.md). `help(parts.NAME)` has the details. † marks those that
+can be collective: every process must call them, in the same order.
+"""
+
 ON_OTHER_PAGES = {"Config", "Task", "Media", "Image", "Video", "Figure", "Mesh", "Text", "Data", "Progress"}
 PARTS = {
     "open_run": [],
@@ -76,25 +83,45 @@ def members(cls, is_shown):
             found[call_of(name, member)] = member.__doc__
         elif is_shown(name) and isinstance(member, property):
             found[f"`{name}`"] = member.__doc__
-    return [f"- {name}: {text_of(text)}".removesuffix(": ") for name, text in found.items()]
+    return found
 
 
-def entry(name, thing, is_shown):
-    is_called = not (
-        dataclasses.is_dataclass(thing) or (inspect.isclass(thing) and issubclass(thing, tuple | BaseException))
-    )
-    lines = [f"\n### {name}\n", f"{call_of(name, thing)}\n"] if is_called else [f"\n### {name}\n"]
-    listed = members(thing, is_shown) if inspect.isclass(thing) else []
-    return [*lines, text_of(thing.__doc__), *([""] if listed else []), *listed]
+def is_called(thing):
+    is_record = inspect.isclass(thing) and issubclass(thing, tuple | BaseException)
+    return not (is_record or dataclasses.is_dataclass(thing))
+
+
+def marked(name, docstring):
+    return name + "†" if "collective" in (docstring or "").lower() else name
+
+
+def entry(name, thing):
+    lines = [f"\n### {name}\n"]
+    if is_called(thing):
+        lines.append(f"{call_of(name, thing)}\n")
+    lines.append(text_of(thing.__doc__))
+    listed = members(thing, lambda member: not member.startswith("_")) if inspect.isclass(thing) else {}
+    if listed:
+        lines += ["", *(f"- {member}: {text_of(text)}".removesuffix(": ") for member, text in listed.items())]
+    return lines
+
+
+def part(name, thing):
+    title = marked(call_of(name, thing) if is_called(thing) else f"`{name}`", thing.__doc__)
+    summary = text_of(thing.__doc__).split(". ")[0].removesuffix(".")
+    line = f"- {title}: {summary}."
+    if PARTS[name]:
+        listed = members(thing, PARTS[name].__contains__)
+        line += f"\n  Members: {', '.join(marked(member, text) for member, text in listed.items())}."
+    return line
 
 
 def page():
     lines = [HEAD, "\n## Running\n\nFrom `accel_train`."]
     for name in sorted(set(accel_train.__all__) - ON_OTHER_PAGES, key=lambda name: (name[0].isupper(), name)):
-        lines += entry(name, getattr(accel_train, name), lambda member: not member.startswith("_"))
-    lines.append("\n## The parts\n\nFrom `accel_train.parts`, in the order of [the loop](loop.md).")
-    for name in sorted(parts.__all__, key=list(PARTS).index):
-        lines += entry(name, getattr(parts, name), PARTS[name].__contains__)
+        lines += entry(name, getattr(accel_train, name))
+    lines.append(PARTS_HEAD)
+    lines += [part(name, getattr(parts, name)) for name in sorted(parts.__all__, key=list(PARTS).index)]
     return "\n".join(lines) + "\n"
 
 
