@@ -82,7 +82,7 @@ class OptimConfig:
     max_skips: Annotated[int, POSITIVE, FREE] = 10
     """Stop after this many steps in a row with a NaN or infinite loss or gradient."""
     patience: Annotated[int, NOT_NEGATIVE] = 2
-    """Validations in a row without improvement that the plateau schedule bears; at the next one it drops."""
+    """Validations in a row without improvement that the plateau schedule allows; at the next one it drops."""
 
     @property
     def lr_schedule(self) -> Schedule:

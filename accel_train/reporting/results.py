@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,8 +14,11 @@ from accel_train.reporting.console import format_metrics
 from accel_train.reporting.report import report_of
 from accel_train.reporting.run_summary import read_run
 from accel_train.storage import layout, own_files
+from accel_train.storage.run_folder import read_record
 
-MOST_RATES = 8
+log = logging.getLogger(__name__)
+
+MOST_RATES, MOST_EXPORTS = 8, 4
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], folder: Path) -> None:
@@ -56,8 +60,14 @@ def write_results(folder: Path, results: dict[str, Any], sets: Iterable[str], wi
     ]
     write_csv(folder / layout.RESULTS_TABLE, ["set", "step", *metrics], rows, folder)
     own_files.write_json(folder / layout.RESULTS, results)
-    if with_report:
-        own_files.write_text(folder / layout.REPORT, report_of([read_run(folder, folder.resolve().name)]))
+    if not with_report:
+        return
+    try:
+        page = report_of([read_run(folder, folder.resolve().name)])
+    except Exception as error:  # a page is not worth the run
+        log.warning(f"The weights and results are whole, but there is no {layout.REPORT}: {error!r}", exc_info=True)
+    else:
+        own_files.write_text(folder / layout.REPORT, page)
 
 
 def closing_summary(folder: Path, results: Mapping[str, Any]) -> str:
@@ -68,8 +78,10 @@ def closing_summary(folder: Path, results: Mapping[str, Any]) -> str:
         "results": folder / layout.RESULTS,
         "report": folder / layout.REPORT,
         "pictures": folder / layout.MEDIA,
+        "samples": folder / layout.SAMPLES,
     }
     lines = [f"  {what:10} {path}" for what, path in places.items() if path.exists()]
+    lines += [f"  {'export':10} {folder / name}" for name in read_record(folder).get("exports", [])[:MOST_EXPORTS]]
     if (folder / layout.TENSORBOARD).exists():
         lines.append(f"  {'curves':10} tensorboard --logdir {shlex.quote(str(folder / layout.TENSORBOARD))}")
     shown = format_metrics(scores or {"train/loss": results.get("train/loss")})

@@ -98,7 +98,8 @@ def read_run(folder: Path, name: str) -> RunSummary:
         *_warnings_from_curves(curves),
         *(_for_sharing(text, folder, settings) for text in _stored_warnings(folder)),
     ]
-    info = read_weights(folder / layout.MODEL, False)[1].data_info if (folder / layout.MODEL).is_file() else {}
+    model = folder / layout.MODEL
+    info = read_weights(model, with_tensors=False)[1].data_info if model.is_file() else {}
     parts = {key: True for key, value in info.items() if key.startswith("has_") and value is True}
     return RunSummary(name, settings, record, is_finished, int(step), scores, curves, phases, warnings, media, parts)
 
