@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -170,8 +170,9 @@ def write_pdf(path: Path, charts: Sequence[Chart], names: Sequence[str]) -> None
     with _own_style(), PdfPages(path, metadata={"Creator": "accel-train", "CreationDate": None}) as pages:
         for chart in charts:
             axes = Figure(figsize=(3.4, 2.2)).add_subplot()
-            notes = _draw(axes, chart)
-            axes.set_ylabel(chart.title + (f"\n({'; '.join(notes)})" if notes else ""))
+            notes = _draw(axes, chart._replace(marks=replace(chart.marks, resumes=())))
+            axes.set_ylabel(chart.title)
+            axes.set_title("; ".join(notes), loc="right", fontsize=7, color=GREY)
             if len(names) > 1:
                 lines = [Line2D([], [], color=color_of(n), linestyle=dashes_of(n)) for n in range(len(names))]
                 axes.legend(lines, names, frameon=False, loc="upper left", bbox_to_anchor=(0, -0.17))

@@ -1,7 +1,6 @@
 """One self-contained page about a run, or about several side by side."""
 
 import base64
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
@@ -11,9 +10,10 @@ from accel_train.base.errors import counted
 from accel_train.config.conversion import flatten
 from accel_train.config.privacy import for_sharing
 from accel_train.reporting import charts
-from accel_train.reporting.charts import Chart, Marks, color_of, dashes_of
+from accel_train.reporting.charts import Chart, Marks
+from accel_train.reporting.results_table import breakable, line_sample, results_table
 from accel_train.reporting.run_summary import RunSummary
-from accel_train.reporting.variants import Spread, Variant, as_text, best_of, differing_keys, find_variants
+from accel_train.reporting.variants import Variant, differing_keys, find_variants
 from accel_train.storage import layout
 
 MAX_MEDIA_BYTES, MOST_CHARTS = 8 * 2**20, 60
@@ -34,15 +34,17 @@ small, .note { opacity: .7; font-size: .85em; font-weight: normal; } td small, t
 th, td { padding: .3em 1.3em .3em 0; border-bottom: 1px solid var(--line); text-align: left; vertical-align: top; }
 tbody th { font-weight: 500; position: sticky; left: 0; background: Canvas; } .text { min-width: 7em; }
 .number { white-space: nowrap; } .better { background: #05966926; border-radius: 3px; padding: 0 .2em; }
+.sets { display: flex; flex-wrap: wrap; gap: 0 2.5em; align-items: flex-start; }
+tbody .set th { padding-top: 1em; font-weight: bold; position: static; } .set small { display: inline; }
 .nan { color: #dc2626; font-weight: bold; } summary { cursor: pointer; margin: 1em 0; }
 .line { display: inline-block; width: 1.2em; margin-right: .35em; vertical-align: middle; border-top: 3px; }
-.legend span { margin-right: .9em; } .legend { font-size: .8em; }
+.legend span { display: inline-block; margin-right: .9em; } .legend { font-size: .8em; }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(320px, 100%), 1fr)); gap: 1.4em; }
 .media { display: flex; flex-wrap: wrap; gap: 1em; } .media figure { max-width: 100%; }
 figure { margin: 0; } figcaption { font-size: .9em; margin-bottom: .2em; }
 img { max-width: 100%; min-width: 128px; } pre { white-space: pre-wrap; border: 1px solid var(--line); padding: .6em; }
 svg text { font-size: 8.5px; fill: currentColor; opacity: .8; }
-@media (max-width: 500px) { table { font-size: .85em; } th, td { padding-right: .7em; } }
+@media (max-width: 500px) { table { font-size: .85em; } th, td { padding-right: .7em; } .spread { display: block; } }
 """
 
 
@@ -78,13 +80,13 @@ def report_of(runs: Sequence[RunSummary], unread: Sequence[str] = ()) -> str:
         return f'<div class="charts">{drawn}</div>{note}' if own else ""
 
     sections = {
-        "Results": _results(shown, len(variants), has_colors=len(shown) > 1),
+        "Results": results_table(shown, len(variants), has_colors=True),
         "Curves": figures(is_timing=False),
         "Settings that differ": differing and _table([variant.name for variant in shown], settings, differing),
         "Latest pictures": pictures and f'<div class="media">{"".join(pictures)}</div>',
     }
     details = {
-        "Each run's results": len(runs) > len(shown) and _results(each_run, 0, has_colors=False),
+        "Each run's results": len(runs) > len(shown) and results_table(each_run, 0, has_colors=False),
         "Speed and memory": figures(is_timing=True),
         "Last launch": _table(names, [run.last_launch for run in runs]),
         "Every setting": _table(names, [flatten(for_sharing(run.settings)) for run in runs]),
@@ -104,54 +106,14 @@ def _keys(columns: Iterable[Mapping[Any, Any]]) -> list[Any]:
     return list(dict.fromkeys(key for column in columns for key in column))
 
 
-def _line(number: int) -> str:
-    style = dashes_of(number).replace("dashdot", "double")
-    return f'<i class="line" style="border-top-color:{color_of(number)};border-top-style:{style}"></i>'
-
-
-def _breakable(name: str) -> str:
-    return escape(name).replace("/", "/<wbr>").replace("_", "_<wbr>").replace("=", "=<wbr>")
-
-
-def _results(variants: Sequence[Variant], compared: int, has_colors: bool) -> str:
-    """Of the first `compared` variants, the better value is marked."""
-    spreads, heads, rows = [variant.spreads() for variant in variants], [], []
-    for number, variant in enumerate(variants):
-        runs = counted(len(variant.runs), "run") if len(variant.runs) > 1 else variant.runs[0].name
-        below = "" if runs == variant.name else f"<small>{escape(runs)}</small>"
-        heads.append(f"<th>{_line(number) if has_colors else ''}{_breakable(variant.name)}{below}</th>")
-    for metric, weights in _keys(spreads):
-        own = [spread.get((metric, weights)) for spread in spreads]
-        best = best_of(metric, own[:compared], variants)
-        cells = "".join(_number(spread, best if number < compared else None) for number, spread in enumerate(own))
-        label = "while training" if weights == "training" else f"{weights} weights"
-        rows.append(f"<tr><th>{escape(metric)}<small>{label}</small></th>{cells}</tr>")
-    has_repeats = any(len(variant.runs) > 1 for variant in variants)
-    head = f"<thead><tr><th></th>{''.join(heads)}</tr></thead>" if len(variants) > 1 or has_repeats else ""
-    note = '<p class="note">Mean ± standard deviation over seeds or folds.</p>' if has_repeats else ""
-    return f'<div class="wide"><table>{head}<tbody>{"".join(rows)}</tbody></table></div>{note}' if rows else ""
-
-
-def _number(spread: Spread | None, best: float | None) -> str:
-    if spread is None:
-        return "<td></td>"
-    mean, deviation = as_text(spread)
-    if math.isnan(spread.mean):
-        mean = f'<span class="nan">{mean}</span>'
-    elif spread.mean == best:
-        mean = f'<b class="better" title="the best">{mean}</b>'
-    steps = "–".join(f"{step:,}" for step in sorted({spread.steps[0], spread.steps[-1]}))
-    return f'<td class="number">{mean}{f" ± {deviation}" if deviation else ""}<small>step {steps}</small></td>'
-
-
 def _table(names: Sequence[str], columns: Sequence[Mapping[str, Any]], keys: Sequence[str] | None = None) -> str:
     def cell(value: Any) -> str:
         kind = "number" if isinstance(value, int | float) else "text"
         return f'<td class="{kind}">{"" if value is None else escape(str(value))}</td>'
 
-    head = "".join(f"<th>{_breakable(name)}</th>" for name in ("", *names)) if len(names) > 1 else ""
+    head = "".join(f"<th>{breakable(name)}</th>" for name in ("", *names)) if len(names) > 1 else ""
     rows = [
-        f"<tr><th>{_breakable(key)}</th>{''.join(cell(c.get(key)) for c in columns)}</tr>"
+        f"<tr><th>{breakable(key)}</th>{''.join(cell(c.get(key)) for c in columns)}</tr>"
         for key in keys or _keys(columns)
     ]
     return f'<div class="wide"><table><thead><tr>{head}</tr></thead><tbody>{"".join(rows)}</tbody></table></div>'
@@ -171,7 +133,7 @@ def _figure(chart: Chart, variants: Sequence[Variant]) -> str:
     drawn = {
         number: variants[number] for number, curve in zip(chart.marks.variants, chart.curves, strict=True) if curve
     }
-    legend = " ".join(f"<span>{_line(number)}{escape(variant.name)}</span>" for number, variant in drawn.items())
+    legend = " ".join(f"<span>{line_sample(number)}{escape(variant.name)}</span>" for number, variant in drawn.items())
     below = f'<p class="legend">{legend}</p>' if len(variants) > 1 else ""
     return f"<figure>{charts.line_chart(*chart)}{below}</figure>"
 

@@ -73,7 +73,7 @@ def test_page_marks_the_better_variant_and_has_a_legend_at_each_chart(ablation, 
     report((ablation,), tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     best = min(sum(results(run)["val/mse"] for run in (ablation / lr).iterdir()) / 2 for lr in ("0.01", "0.1"))
-    marked = re.search(r'val/mse<small>.*?class="better"[^>]*>([^<]*)', page)[1]
+    marked = re.search(r'<th>mse</th>.*?class="better"[^>]*>([^<]*)', page)[1]
     assert float(marked) == pytest.approx(best, abs=10 ** -len(marked.partition(".")[2]))
     assert page.count("<svg") == page.count('class="legend"') > 2
     assert "train/loss = train/mse" in page
@@ -114,16 +114,16 @@ def test_nan_shows_before_and_after_the_end(out, with_charts):
     task, settings = Scripted(errors=(0.125, math.nan, math.nan, math.nan)), {"steps": 4, "eval": {"every": 1}}
     report((fit(task, out, stop_at=3, **settings),))
     assert "Not finished, at step 3. NaN or infinite since step 2: val/error." in words(out / "report.html")
-    assert "val/error last weights NaN step 3" in words(out / "report.html")
+    assert "val last weights, step 3 error NaN" in words(out / "report.html")
     fit(task, out, **settings)
-    assert "val/error last weights NaN step 4" in words(out / "report.html")
+    assert "val last weights, step 4 error NaN" in words(out / "report.html")
     assert "dotted: resumed" in words(out / "report.html")
 
 
 def test_best_score_stands_beside_the_last_with_its_step_and_weights(out):
     fit(Scripted(errors=(0.5, 0.125, 0.875)), out, steps=3, ema_decay=0.5, eval={"every": 1, "best": "val/error"})
-    assert "val/error best EMA weights 0.125 step 2" in words(out / "report.html")
-    assert "val/error last EMA weights 0.875 step 3" in words(out / "report.html")
+    assert "val best EMA weights, step 2 error 0.125" in words(out / "report.html")
+    assert "val last EMA weights, step 3 error 0.875" in words(out / "report.html")
 
 
 @pytest.mark.parametrize(
