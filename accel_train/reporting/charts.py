@@ -158,6 +158,7 @@ def line_chart(title: str, curves: Sequence[Curve], marks: Marks | None = None) 
     svg = re.sub(r"(?s).*?<svg[^>]*(viewBox=\"[^\"]*\")[^>]*>", r'<svg \1 role="img">', file.getvalue(), count=1)
     svg = re.sub(r"(?s)<defs>\s*<style.*?</defs>", "", svg, count=1)
     svg = re.sub(r'<text style="[^"]*text-anchor: (\w+)[^"]*"([^>]*)>', r'<text\2 text-anchor="\1">', svg)
+    svg = svg.replace('role="img"', f'role="img" aria-label="{escape(title)}"', 1)
     return f"<figcaption>{escape(title)} <small>{escape('; '.join(notes))}</small></figcaption>{svg}"
 
 

@@ -81,9 +81,9 @@ def report_of(runs: Sequence[RunSummary], unread: Sequence[str] = ()) -> str:
 
     sections = {
         "Results": results_table(shown, len(variants), has_colors=True),
-        "Curves": figures(is_timing=False),
         "Settings that differ": differing and _table([variant.name for variant in shown], settings, differing),
         "Latest pictures": pictures and f'<div class="media">{"".join(pictures)}</div>',
+        "Curves": figures(is_timing=False),
     }
     details = {
         "Each run's results": len(runs) > len(shown) and results_table(each_run, 0, has_colors=False),

@@ -15,7 +15,7 @@ SMALL_RECIPES = {
     "splat": "--task.downscale 6 --task.turntable-frames 1 --task.budget 160 --eval.samples 1",
     "surface": "--task.downscale 4 --task.mesh-resolution 16 --batch-size 128",
     "sdf": "--batch-size 256 --task.mesh-resolution 16",
-    "multiview": "--task.size 32 24 --task.width 32 --task.layers 1 --batch-size 2 --eval.samples 2",
+    "multiview": "--task.size 32 24 --task.width 32 --task.layers 1 --task.rooms 1 1 --batch-size 2 --eval.samples 2",
     "motion": "--task.width 16 --eval.samples 1 --media.samples 0",
     "text": "--batch-size 2 --eval.samples 2 --media.samples 0",
 }

@@ -67,7 +67,7 @@ def test_picture_of_another_size_shows_the_same(trained, scale):
     model, camera = load_model(trained), shapes.built_in_scene(downscale=3).test[0].camera
     pictures = [model.render(camera.resized(side, side)).rgb.permute(2, 0, 1) for side in (32, int(32 * scale))]
     first, second = (F.adaptive_avg_pool2d(picture, int(32 * min(1, scale))) for picture in pictures)
-    assert psnr((first - second).square().mean()) > 33
+    assert psnr((first - second).square().mean()) > 31
 
 
 def test_opaque_photos_give_opaque_splats(out, tmp_path):

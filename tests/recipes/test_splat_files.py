@@ -94,7 +94,7 @@ def test_far_scene_has_its_count_on_the_third_line_and_comes_back_whole(tmp_path
     splats, origin = random_scene(count=5)[0], torch.tensor([500_000.0, 4_000_000, 0], dtype=torch.float64)
     write_splats(tmp_path / "a.ply", Splats(splats, [0, 0, 0], 1, 1, False), origin, up=[0, 0, 1.0])
     assert (tmp_path / "a.ply").read_bytes().split(b"\n")[2] == b"element vertex 5"
-    found, up = read_splats(tmp_path / "a.ply")
+    found, up, _ = read_splats(tmp_path / "a.ply")
     assert up == [0, 0, 1]
     torch.testing.assert_close(found.means - origin, splats.means.double(), atol=1e-6, rtol=0)
 

@@ -77,7 +77,7 @@ def test_page_marks_the_better_variant_and_has_a_legend_at_each_chart(ablation, 
     assert float(marked) == pytest.approx(best, abs=10 ** -len(marked.partition(".")[2]))
     assert page.count("<svg") == page.count('class="legend"') > 2
     assert "train/loss = train/mse" in page
-    differing = words(tmp_path / "page.html").partition("Settings that differ")[2].partition("Each run")[0]
+    differing = words(tmp_path / "page.html").partition("Settings that differ")[2].partition("Curves")[0]
     assert "optim.lr" in differing
     assert " out " not in differing
 

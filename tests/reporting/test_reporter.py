@@ -86,7 +86,8 @@ def test_media_files_hold_what_was_drawn_and_stay_in_their_folder(drawn):
     assert all(path.is_relative_to(drawn / "media") for path in drawn.parent.rglob("words/*.txt"))
 
 
-def test_users_text_stays_text_in_the_spreadsheet_and_the_page(drawn):
+def test_users_text_stays_text_in_the_spreadsheet_and_the_page(drawn, with_charts):
+    report.main([str(drawn)])
     header, row = csv.reader((drawn / "results.csv").open())
     assert header[2].startswith("'@") and row == ["val/=cmd()", "8", "18.0"]
     tags = []
@@ -100,24 +101,25 @@ def test_users_text_stays_text_in_the_spreadsheet_and_the_page(drawn):
     assert "script" not in tags and tags.count("img") == 6 and tags.count("svg") > 5
 
 
-def test_report_opens_in_a_browser(drawn, tmp_path):
+def test_report_opens_in_a_browser(drawn, tmp_path, with_charts):
+    report.main([str(drawn)])
     if not (browser := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     options = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
     options += " --disable-component-update --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
     command = [browser, *options.split(), f"--user-data-dir={tmp_path}", (drawn / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert f"<title>{drawn.name}</title>" in page and "<polyline" in page and "&lt;script&gt;" in page
+    assert f"<title>{drawn.name}</title>" in page and "<svg" in page and "&lt;script&gt;" in page
 
 
 def test_report_compares_finished_and_unfinished_runs(out, other, tmp_path):
     train("Regression", out, "--steps 20"), train("Regression", other, "--steps 20 --optim.lr 0.02", stop_at=15)
     report.main([str(out), str(other), "--out", str(tmp_path / "both.html")])
     page = (tmp_path / "both.html").read_text()
-    assert f"{results(out)['val/mse']:.5g}" in page and "unfinished" in page
+    assert f"{results(out)['val/mse']:.5g}" in page and "it is not finished" in page
     assert "optim.lr" in page.split("Settings that differ")[1].split("Curves")[0]
     with pytest.raises(UserError, match="not a run folder"):
-        report.main([str(tmp_path)])
+        report.main([str(out / "logs")])
 
 
 def test_launch_is_recorded_with_a_log_and_a_trace_per_process(out):
@@ -235,8 +237,8 @@ def test_failing_tracker_never_ends_a_run(out, monkeypatch, capsys, failing):
     assert results(out)["step"] == 20 and 1 <= capsys.readouterr().err.count("ZeroDivisionError") <= 5
 
 
-def test_report_has_pictures_before_curves_and_no_chart_of_a_point_or_a_constant(out):
+def test_report_has_pictures_before_curves_and_no_chart_of_a_point_or_a_constant(out, with_charts):
     page = (train("Measured", out, "--steps 30") / "report.html").read_text()
     charts = re.findall(r'<svg [^>]*aria-label="([^"]*)"', page)
-    assert "train/loss" in charts and not {"val/mse", "train/lr", "train/skipped_steps"} & set(charts)
+    assert "train/loss = train/mse" in charts and not {"val/mse", "train/lr", "train/skipped_steps"} & set(charts)
     assert page.index("<table") < page.index("<img") < page.index("<svg")

@@ -25,7 +25,7 @@ WEBSOCKET = {
 
 @pytest.fixture(scope="module")
 def viewer():
-    with closing(Viewer(ViewerConfig(port=free_port()), {}, has_controls=True)) as started:
+    with closing(Viewer(ViewerConfig(port=free_port()), {}, ["Save", "Stop"])) as started:
         yield started
 
 
@@ -67,7 +67,7 @@ def test_on_the_network_any_name_will_do_and_still_no_other_site():
 
 def test_viewer_leaves_the_process_as_it_was():
     serve, filters = websockets.asyncio.server.serve, list(logging.getLogger("websockets.server").filters)
-    with closing(Viewer(ViewerConfig(port=free_port()), {}, has_controls=False)) as viewer:
+    with closing(Viewer(ViewerConfig(port=free_port()), {}, [])) as viewer:
         assert status(viewer, {}) == 200
         assert websockets.asyncio.server.serve is serve
     assert logging.getLogger("websockets.server").filters == filters

@@ -12,6 +12,7 @@ from accel_train.recipes.multiview.baseline import fit_blind_guess
 from accel_train.recipes.multiview.budget import AllScenes, ByImageBudget
 from accel_train.recipes.multiview.data import (
     GAP,
+    VAL_FRAMES,
     VAL_STRIDE,
     Frames,
     TrainingSets,
@@ -145,7 +146,7 @@ class Multiview(Task):
             "rotation_deg": errors[0].mean(1),
             "abs_rel": abs_rel(found.depth, truth.depth),
         }
-        if not hasattr(self, "blind_guess"):  # a subclass has built the data
+        if not hasattr(self, "blind_guess") or batch.images.shape[1] != VAL_FRAMES:  # not the recipe's own sets
             return values
         return values | {f"{name}_baseline": value for name, value in self.blind_guess.scores(truth).items()}
 
