@@ -118,12 +118,10 @@ class Viewer:
             self._status.content = content
 
     def say_goodbye(self, status: str) -> None:
-        """Also in a note over the picture, since the page dims its controls once the server has gone."""
+        """The page keeps these words and its last picture once the server has gone."""
         self.say(status)
         for control in (self._pause, *self._buttons):
             control.visible = False
-        for client in self._server.get_clients().values():
-            client.add_notification(status, "This tab follows the run if it starts again.", auto_close_seconds=None)
 
     def draw(self, render: Render, version: object, is_last: bool = False) -> None:
         """Send a picture to each tab whose camera or layer has changed, or that has seen another `version`."""

@@ -18,7 +18,7 @@ from accel_train.media import Viewpoint
 from accel_train.model.buffer_rollback import rolled_back
 from accel_train.model.modes import evaluation_mode
 from accel_train.storage import layout
-from accel_train.storage.checkpoints import checkpoint_name, step_of
+from accel_train.storage.checkpoints import checkpoint_name, list_checkpoints, step_of
 from accel_train.task import Task
 from accel_train.training.step_result import Step
 from accel_train.viewing.scenes import render_layers, require_renderer, viewpoints_of
@@ -141,7 +141,10 @@ def _last_words(run: Run, error: BaseException | None) -> str:
     step = run.state.logged_step
     if run.ending.is_complete and error is None:
         return f"Finished at step {step}"
-    is_saved = (run.folder / layout.CHECKPOINTS / checkpoint_name(step)).exists()
+    saved = [step_of(path.name) for path in list_checkpoints(run.folder / layout.CHECKPOINTS)]
+    if isinstance(error, Interrupted) and step not in saved and step - 1 in saved:
+        step -= 1  # the last one was only taken for the resume to compare with
+    is_saved = step in saved
     if isinstance(error, Exception) and not isinstance(error, Interrupted):
         return f"Failed after step {step}, {'saved' if is_saved else 'not saved'}: see the terminal"
     return f"Stopped at step {step}, {'saved' if is_saved else 'not saved'}"

@@ -124,7 +124,7 @@ def test_tabs_are_their_own_a_pause_ends_with_the_last_and_a_phone_finds_the_res
         os.kill(job.processes[0].pid, signal.SIGTERM)
         job.fail()
         wait_for_words(phone, f"Stopped at step {checkpoints(out)[-1]}, saved")
-        length = checkpoints(out)[-1] + 150
+        length = checkpoints(out)[-1] + 100
         job = Job(LIT, out, f"{flags} --steps {length} --accept-changes", env={"STEP_SECONDS": 0.1})
         wait_for_words(phone, f"Finished at step {length}")
         wait_for_color(phone, RED, least_share=0.3)
