@@ -178,7 +178,7 @@ class Splats(nn.Module):
         """A whole picture (H, W, ...) for a pinhole camera, on a background."""
         # Splats hide each other as if their places within a pixel were independent, which is wrong in a large pixel.
         # So a picture that is smaller than the photos is drawn at about their size, and averaged.
-        factor = min(MOST_SUPERSAMPLING, math.ceil(self.focal / camera.fy - 0.25)) if self.focal else 1
+        factor = min(MOST_SUPERSAMPLING, math.ceil(self.focal / camera.fy - 0.15)) if self.focal else 1
         with gradients_if_asked(self, camera):
             larger = camera.resized(factor * camera.width, factor * camera.height) if factor > 1 else camera
             [picture] = Splats.forward(self, [larger], with_depth=True)
