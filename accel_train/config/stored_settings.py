@@ -94,6 +94,17 @@ def refuse_hidden_settings(config: Config) -> None:
             )
 
 
+def inherited_by(task: Task, stored: Mapping[str, Any], base: Config) -> dict[str, Any]:
+    """A stored run's settings, for a task object whose fields may have other values."""
+    settings = {key: value for key, value in stored.items() if key in public_fields(base)}
+    fields = known_fields(task, stored.get("task") or {})
+    other = {name: was for name, was in fields.items() if not has_hidden(was) and was != to_plain(getattr(task, name))}
+    if not other:
+        return settings
+    before = dataclasses.replace(task, **field_values(type(task), other, "task"))  # type: ignore[type-var]
+    return following_task(settings, before, task, base)
+
+
 def following_task(stored: Mapping[str, Any], before: Task, now: Task, base: Config) -> dict[str, Any]:
     """A stored config states what `default_settings` derived from the old fields. That follows the new ones."""
     then, today = (to_plain(overlay(base, method_of(task, "default_settings")())) for task in (before, now))

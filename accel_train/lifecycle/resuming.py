@@ -26,6 +26,7 @@ from accel_train.storage.run_folder import (
     exported_files,
     finished_identity,
     is_finished,
+    keep_notice,
     read_record,
     reopen,
     start_over,
@@ -213,4 +214,6 @@ def _go_back(config: Config, folder: Path, named: Checkpoint) -> None:
         folder, [*(f"{layout.CHECKPOINTS}/{name}" for name in reversed(later)), *outcome], f"after-step-{step}"
     )
     update_record(folder, has_had_checkpoint=True)
-    add_notice(folder, step, f"resuming from {config.resume}." + (f" What came after it is in {kept}." if kept else ""))
+    keep_notice(folder, step, f"resuming from {config.resume}.")  # for the report: the terminal has said so
+    if kept:
+        add_notice(folder, step, f"what came after step {step} is in {kept}.")

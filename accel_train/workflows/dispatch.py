@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from accel_train.base.errors import UserError, no_match
-from accel_train.config.conversion import public_fields
 from accel_train.config.feedback import Feedback, Validation
 from accel_train.config.layers import apply_layers, as_lists, config_class, nest
 from accel_train.config.schema import Config, called
-from accel_train.config.stored_settings import refuse_hidden_settings
+from accel_train.config.stored_settings import inherited_by, refuse_hidden_settings
 from accel_train.config.task_lookup import is_same_task, refuse_training_on_import, task_name
 from accel_train.storage import layout
 from accel_train.storage.forks import parent_settings
@@ -36,7 +35,7 @@ def configure(task: Task, loop: Callable[..., Any] | None = None, **settings: An
         out = Path(given.get("out") or Path("runs") / task_name(type(task))).expanduser()
         parent = parent_settings(Path(given["resume"]).expanduser(), out)
         if parent and is_same_task(parent.settings.get("recipe"), type(task)):
-            inherited = {key: value for key, value in nest(parent.settings).items() if key in public_fields(base)}
+            inherited = inherited_by(task, nest(parent.settings), base)
     config = apply_layers(base, method_of(task, "default_settings")(), inherited, given)
     if inherited:
         refuse_hidden_settings(config)

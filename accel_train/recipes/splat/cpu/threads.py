@@ -1,17 +1,39 @@
 """Compile a kernel, and run it on the threads that torch computes with."""
 
+import logging
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numba
 import numpy as np
 import torch
+from numba.core import event
+
+log = logging.getLogger(__name__)
 
 Array = np.ndarray[Any, Any]
 # Not all of fastmath: a NaN must reach the loss, so that its step is skipped.
 OPTIONS: dict[str, Any] = {"fastmath": {"contract", "arcp", "nsz"}, "error_model": "numpy"}
 inlined: Any = numba.njit(forceinline=True, **OPTIONS)
 prange: Any = numba.prange
+
+
+class _SaysItCompiles(event.Listener):
+    """Numba tells it only of kernels that are not on the disk yet."""
+
+    has_said = False
+
+    def on_start(self, _: object) -> None:
+        if not self.has_said:
+            self.has_said = True
+            log.info("Compiling the CPU kernels. This takes about half a minute, at the first launch only.")
+
+    def on_end(self, _: object) -> None:
+        """Numba needs both."""
+
+
+_COMPILING = _SaysItCompiles()
 
 
 def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
@@ -27,7 +49,7 @@ def parallel_kernel(function: Callable[..., Any]) -> Any:
     return kernel(function, parallel=True)
 
 
-def in_parallel(compiled: Callable[..., None], *arguments: Any) -> None:
+def in_parallel(compiled: Any, *arguments: Any) -> None:
     """Call a `parallel_kernel` with the number of workers, and the arguments.
 
     Where Numba uses OpenMP it shares torch's threads. A pool of our own would compete with those as they spin.
@@ -35,7 +57,8 @@ def in_parallel(compiled: Callable[..., None], *arguments: Any) -> None:
     workers, before = torch.get_num_threads(), numba.get_num_threads()
     numba.set_num_threads(min(workers, numba.config.NUMBA_NUM_THREADS))
     try:
-        compiled(workers, *arguments)
+        with nullcontext() if compiled.signatures else event.install_listener("numba:compile", _COMPILING):
+            compiled(workers, *arguments)
     finally:
         numba.set_num_threads(before)
         if torch.get_num_threads() != workers:  # Numba's start sets OpenMP's count for the whole process
