@@ -64,8 +64,8 @@ def fingerprint_of_batch(batch: Any) -> Fingerprint:
 class _Contents:
     def __init__(self, holder: Any, is_batch: bool) -> None:
         self._is_batch = is_batch
-        self._exact, self._seen = hashlib.sha256(), set[int]()
-        self._kept: list[Any] = []
+        self._exact = hashlib.sha256()
+        self._seen: dict[int, Any] = {}
         self._values = self._objects = self._rows = 0
         self._waiting: list[Any] = []
         self._waiting_values = 0
@@ -87,8 +87,7 @@ class _Contents:
             if is_sample:
                 self._add_array(np.array([value]))
         elif self._is_batch or id(value) not in self._seen:  # from a worker, what was one object may be two
-            self._seen.add(id(value))
-            self._kept.append(value)  # or another object could get its id
+            self._seen[id(value)] = value  # kept, or another object could get its id
             with suppress(Exception):  # the user's objects may do anything, and what cannot be read is not compared
                 if isinstance(value, Tensor | np.ndarray):
                     self._add_array(value)

@@ -5,7 +5,6 @@ at the wrong moment. Here each worker has a pipe of its own, so that its death i
 """
 
 import gc
-import io
 import itertools
 import multiprocessing
 import sys
@@ -17,7 +16,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize, get_temp_dir
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -36,6 +35,8 @@ MOST_SHARED = 64
 Item = TypeVar("Item")
 Produce = Callable[[int, int], Iterable[Item]]
 """From (worker, number of workers), every item whose number leaves that remainder."""
+Answer = Callable[[Any, int, int], Iterable[Any]]
+"""The same, from a request too. None is no request: it tells a worker that there is room for one more item."""
 
 
 def load_in_order(
@@ -62,9 +63,15 @@ def _load_in_workers(
         # Entered first to be left last: the thread may be waiting for a worker.
         thread = cleanup.enter_context(ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)))
         with held_for_fork():  # so a stop for the whole group cannot end the workers before the save
-            workers = [_Worker(produce, number, count, cleanup) for number in range(count)]
+            workers = [_Worker(partial(_only_answer, produce), number, count, cleanup) for number in range(count)]
+        for worker in workers:
+            worker.ask("begin")
         items = itertools.takewhile(lambda item: item is not None, map(_Worker.receive, itertools.cycle(workers)))
         yield from _one_ahead(map(pin, items), thread) if pin else items
+
+
+def _only_answer(produce: Produce[Item], request: str, worker: int, workers: int) -> Iterable[Item]:
+    return produce(worker, workers)
 
 
 class KeptWorkers:
@@ -73,11 +80,11 @@ class KeptWorkers:
     The child of such a fork may inherit a lock that nobody will release.
     """
 
-    def __init__(self, answer: Callable[[Any, int, int], Iterable[Any]], count: int, cleanup: ExitStack) -> None:
+    def __init__(self, answer: Answer, count: int, cleanup: ExitStack) -> None:
         self.are_ready = True
         self._ending = cleanup.enter_context(ExitStack())
         with held_for_fork():
-            self._workers = [_Worker(_Answers(answer), number, count, self._ending) for number in range(count)]
+            self._workers = [_Worker(answer, number, count, self._ending) for number in range(count)]
 
     def load(self, request: Any, should_stop: Callable[[], object]) -> Generator[Any, None, None]:
         """The items that `answer` gives, in order. Left before its end, it ends the workers."""
@@ -101,10 +108,6 @@ class KeptWorkers:
         self._ending.close()
 
 
-class _Answers(NamedTuple):
-    answer: Callable[[Any, int, int], Iterable[Any]]
-
-
 def _one_ahead(items: Iterator[Item], thread: ThreadPoolExecutor) -> Iterator[Item]:
     coming = thread.submit(next, items, None)
     while (item := coming.result()) is not None:
@@ -113,14 +116,14 @@ def _one_ahead(items: Iterator[Item], thread: ThreadPoolExecutor) -> Iterator[It
 
 
 class _Worker:
-    def __init__(self, produce: Produce[Any] | _Answers, number: int, count: int, cleanup: ExitStack) -> None:
+    def __init__(self, answer: Answer, number: int, count: int, cleanup: ExitStack) -> None:
         get_temp_dir()  # made here, where it is also removed: a killed worker would leave its own behind
         is_forked = sys.platform == "linux"
         context: Any = multiprocessing.get_context("fork" if is_forked else None)
         # A fork may inherit a lock that another thread holds, as gloo's do just after a collective, and never start.
         for patience in (*SECONDS_TO_START, None) if is_forked else (None,):
             self._pipe, theirs = context.Pipe()
-            arguments = (produce, number, count, theirs, self._pipe)
+            arguments = (answer, number, count, theirs, self._pipe)
             self._process = context.Process(target=_serve, args=arguments, daemon=True)
             with theirs, _without_garbage_collection():
                 self._process.start()
@@ -179,9 +182,7 @@ def _without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _serve(
-    produce: Produce[Any] | _Answers, number: int, count: int, pipe: Connection, parents_end: Connection
-) -> None:
+def _serve(answer: Answer, number: int, count: int, pipe: Connection, parents_end: Connection) -> None:
     # Collecting the parent's garbage here would free its CUDA objects, which aborts a forked process.
     gc.freeze()
     gc.enable()
@@ -189,18 +190,15 @@ def _serve(
     torch.set_num_threads(1)
     with suppress(EOFError, ConnectionError):  # the parent is gone
         pipe.send("started")
-        if not isinstance(produce, _Answers):
-            _send_all(produce, number, count, pipe)
         while True:  # the parent fetches the memory of each tensor from this process
-            request = pipe.recv()
-            if request is not None and isinstance(produce, _Answers):
-                _send_all(partial(produce.answer, request), number, count, pipe)
+            if (request := pipe.recv()) is not None:
+                _send_all(partial(answer, request), number, count, pipe)
 
 
 def _send_all(produce: Produce[Any], number: int, count: int, pipe: Connection) -> None:
     try:
         for sent, item in enumerate(produce(number, count), start=1):
-            pipe.send_bytes(pickled(item))
+            pipe.send_bytes(_Pickler.dumps(item))
             if sent >= PREFETCH:
                 pipe.recv()
         pipe.send(None)
@@ -208,12 +206,6 @@ def _send_all(produce: Produce[Any], number: int, count: int, pipe: Connection) 
         pipe.send(error)  # without a traceback, which would bury the message
     except Exception:
         pipe.send(ExceptionWrapper(where=f"in loader worker {number}"))
-
-
-def pickled(message: Any) -> memoryview:
-    buffer = io.BytesIO()
-    _Pickler(buffer).dump(message)
-    return buffer.getbuffer()
 
 
 class _Pickler(ForkingPickler):
