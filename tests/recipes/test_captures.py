@@ -17,7 +17,7 @@ from accel_train.recipes.radiance import Radiance
 from accel_train.recipes.scenes.captures import copy_photos
 from accel_train.recipes.scenes.loading import load_scene
 from accel_train.recipes.scenes.poses import poses
-from accel_train.recipes.scenes.videos import copy_sharp_frames
+from accel_train.recipes.scenes.videos import _stretch_of_each, copy_sharp_frames
 
 BT2020_FROM_BT709 = np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]])
 
@@ -174,3 +174,7 @@ def test_linked_folders_are_searched_once_each(tmp_path):
         (tmp_path / "data" / link).symlink_to(tmp_path / target)
     found = [path.relative_to(tmp_path / "data").as_posix() for path in search(tmp_path / "data") if path.is_file()]
     assert found == ["linked/b.bvh", "own/a.bvh"]
+
+
+def test_frames_of_a_stream_without_times_count_as_even():
+    assert _stretch_of_each([None] * 6, 3) == [0, 0, 1, 1, 2, 2]

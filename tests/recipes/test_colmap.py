@@ -8,6 +8,7 @@ from accel_train import UserError
 from accel_train.recipes.scenes import shapes
 from accel_train.recipes.scenes.bounds import find_bounds
 from accel_train.recipes.scenes.loading import load_scene
+from accel_train.recipes.scenes.views import View
 
 MODELS = {
     "SIMPLE_PINHOLE": "30 16 12",
@@ -110,3 +111,19 @@ def test_bounds_follow_the_sparse_points_and_not_their_strays():
     subject = torch.rand(500, 3, generator=torch.Generator().manual_seed(0)) * 0.4 + torch.tensor([0.1, -0.2, -0.2])
     bounds = find_bounds(views, torch.cat([subject, torch.tensor([[50.0, 0, 0], [0, 2.5, 0]]).repeat(30, 1)]))
     assert bounds.center == pytest.approx([0.3, 0, 0], abs=0.02) and 0.2 < bounds.radius < 0.3
+
+
+def test_too_few_sparse_points_leave_the_bounds_to_the_cameras():
+    views = [View(view.camera, torch.full_like(view.rgba, 255)) for view in shapes.built_in_scene(downscale=12).train]
+    assert find_bounds(views, torch.eye(3) / 100) == find_bounds(views)
+
+
+def test_each_view_of_a_text_model_has_the_points_that_it_sees(tmp_path):
+    folder = write_model(tmp_path / "sparse", count=2)
+    write_images(tmp_path / "images", 2)
+    (folder / "points3D.txt").write_text("".join(f"{n} {n} 0.5 -2 9 9 9 0.1 1 0\n" for n in (7, 3, 5)))
+    listing = (folder / "images.txt").read_text()
+    (folder / "images.txt").write_text(listing.replace("0.JPG\n", "0.JPG\n1.5 2.5 3 4 4 -1 8.5 9 7"))
+    scene = load_scene(tmp_path, 1, 0)
+    assert scene.points.tolist() == [[3, 0.5, -2], [5, 0.5, -2], [7, 0.5, -2]]
+    assert scene.train[0].points.tolist() == [[3, 0.5, -2], [7, 0.5, -2]]

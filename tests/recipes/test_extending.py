@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import math
 
 import PIL.Image
 import pytest
@@ -14,7 +15,7 @@ from accel_train import UserError, load_model
 from accel_train.recipes.radiance import Radiance
 from accel_train.recipes.scenes import shapes
 from accel_train.recipes.scenes.hash_grid import HashGrid
-from accel_train.recipes.scenes.views import RayDataset
+from accel_train.recipes.scenes.views import RayDataset, View
 from accel_train.recipes.splat import Splat
 
 SPLATS, RADIANCE = (f"{ROOT}/docs/examples/refined_{name}.py" for name in ("splats", "radiance"))
@@ -79,6 +80,28 @@ def test_gradient_of_a_radiance_camera_is_that_of_finite_differences(field, laye
     expected, numbers = torch.tensor([(up - down) / 0.006 for up, down in ends]), torch.zeros(7, requires_grad=True)
     [found] = torch.autograd.grad((seen(numbers) - truth).square().mean(), numbers)
     assert (found - expected).norm() < 0.15 * expected.norm()
+
+
+def blank_view(camera):
+    return View(camera, torch.zeros(camera.height, camera.width, 4, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("factor", [1, 0.6, 1.6])
+def test_sparse_points_cost_a_radiance_field_the_more_the_further_they_are_from_its_surface(field, factor):
+    camera = field.orbit.camera(turn=0.25, size=24)
+    seen, (origins, directions) = field.render(camera), camera.rays()
+    is_solid = seen.opacity.flatten() > 0.95
+    points = origins + factor * seen.depth.view(-1, 1) * directions
+    task, rays = Radiance(), RayDataset([blank_view(camera)]).__getitems__(range(256))
+    task.sightings = torch.stack([origins, points], dim=1)[is_solid]
+    assert task.losses(field, rays, None)["sparse_depth"].item() == pytest.approx(abs(math.log(factor)), abs=0.1)
+
+
+def test_outputs_of_a_scene_are_its_renderings(field):
+    views = [blank_view(field.orbit.camera(turn=turn, size=12)) for turn in (0, 0.25)]
+    outputs, second = Radiance().predict_outputs(field, views), field.render(views[1].camera)
+    found = {name: values[1] for name, values in outputs.items()}
+    torch.testing.assert_close(found, {"rgb": second.rgb, "depth": second.depth, "opacity": second.opacity})
 
 
 def test_hash_grid_gives_points_the_gradient_of_finite_differences():

@@ -1,4 +1,5 @@
 import json
+import pickle
 import struct
 
 import numpy as np
@@ -8,6 +9,7 @@ import trimesh
 
 from accel_train import Mesh, UserError
 from accel_train.recipes.meshes.extraction import extract_mesh
+from accel_train.recipes.meshes.ply import read_ply
 from accel_train.recipes.meshes.reading import read_mesh
 from accel_train.recipes.meshes.scoring import Cloud, chamfer, surface_scores
 from accel_train.recipes.meshes.solid import Solid
@@ -195,3 +197,27 @@ def test_point_cloud_is_a_truth_with_the_f_score_of_what_is_covered(tmp_path):
     assert scores["chamfer"] == pytest.approx(
         torch.trapezoid((angles / 2).sin() * angles.cos(), angles).item() / 4, abs=0.004
     )
+
+
+def test_ply_of_triangle_strips(tmp_path):
+    header = "ply\nformat ascii 1.0\nelement vertex 8\nproperty float x\nproperty float y\nproperty float z\n"
+    header += "element tristrips 1\nproperty list int int vertex_indices\nend_header\n"
+    vertices = "".join(f"{x} {y} {z}\n" for x, y, z in CORNERS)
+    (tmp_path / "a.ply").write_text(f"{header}{vertices}20 1 0 3 2 7 6 5 4 1 0 -1 0 4 2 6 -1 1 3 5 7\n")
+    box = trimesh.Trimesh(*read_ply(tmp_path / "a.ply"), process=False)
+    assert box.is_watertight
+    assert box.is_winding_consistent
+    assert abs(box.volume) == pytest.approx(6)
+
+
+def test_field_without_a_surface_has_an_empty_mesh_that_scores_nothing():
+    mesh = extract_mesh(lambda points: points.norm(dim=1) + 1, 8, torch.device("cpu"))
+    assert len(mesh.vertices) == len(mesh.faces) == 0
+    scores = surface_scores(mesh, Cloud(torch.zeros(1, 3)), threshold=1)
+    assert scores == pytest.approx({"chamfer": np.nan, "precision": 0, "recall": 0, "fscore": 0}, nan_ok=True)
+
+
+def test_solid_that_has_measured_can_go_to_a_spawned_worker(tmp_path):
+    solid, point = Solid(read(tmp_path, "box.obj", box_obj())), torch.tensor([[3.0, 1, 1]])
+    assert solid.distance(point).item() == pytest.approx(2)
+    assert pickle.loads(pickle.dumps(solid)).distance(point).item() == pytest.approx(2)

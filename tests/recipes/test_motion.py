@@ -9,7 +9,7 @@ from launching import Job, assert_same_run, checkpoints, curve, results, train
 from scipy.spatial.transform import Rotation
 
 from accel_train import UserError
-from accel_train.recipes.motion import clips, measures
+from accel_train.recipes.motion import Motion, clips, measures
 from accel_train.recipes.motion.animate import animate
 from accel_train.recipes.motion.bvh import read_bvh, write_bvh
 from accel_train.recipes.motion.clips import Clip
@@ -265,3 +265,22 @@ def test_killed_in_the_second_phase_and_on_two_processes(out, other, folder, tmp
     assert_same_run(train("motion", out, flags), train("motion", other, flags))
     assert "DDP" in Job("motion", tmp_path / "two", flags, processes=2).succeed().output
     assert curve(tmp_path / "two", "train/loss") == pytest.approx(curve(other, "train/loss"), rel=1e-3)
+
+
+def test_scale_channels_may_only_hold_ones(tmp_path):
+    text = arm().replace("CHANNELS 0", "CHANNELS 1 Xscale").replace(" 60\n", " 60 1\n")
+    found = read(tmp_path, text.replace(" 45\n", " 45 1\n"))
+    torch.testing.assert_close(found.in_world(), read(tmp_path, arm()).in_world())
+    with pytest.raises(UserError, match="scales the joint hand"):
+        read(tmp_path, text.replace(" 45\n", " 45 1.5\n"))
+
+
+def test_clips_shorter_than_the_window_are_left_out_with_a_warning(tmp_path, caplog):
+    walks = made_up_walks(6, 40)
+    short = clips.split_names(list(walks))[0][0]
+    for name, animation in (walks | {short: made_up_walks(1, 12)["walk-0"]}).items():
+        write_bvh(tmp_path / f"{name}.bvh", animation)
+    task = Motion(data=tmp_path, window=16)
+    task.build_data()
+    assert f"1 clips, such as {short}, have under 16 frames" in caplog.text
+    assert short not in dict(task.rest.clips)

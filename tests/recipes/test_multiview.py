@@ -224,3 +224,25 @@ def test_pretrained_encoder_stays_frozen_and_out_of_checkpoints(out, tmp_path):
         weights(out)["encoder.backbone.embeddings.cls_token"], weights(tmp_path / "dino")["embeddings.cls_token"]
     )
     assert not [name for name in weights(out / "checkpoints" / "step-00000003") if "backbone" in name]
+
+
+def test_poses_far_from_the_origin_keep_their_millimetres(tmp_path, room):
+    folder, poses = write_room(tmp_path / "room", room, 3), np.tile(np.eye(4), (3, 1, 1))
+    poses[:, :3, 3] = [[500_000 + 0.001 * n, 5_400_000 + 0.002 * n, 300] for n in range(3)]
+    for n, pose in enumerate(poses):
+        np.savetxt(folder / f"frame-{n}.pose.txt", pose)
+    [scene] = read_recordings(folder, (32, 24)).values()
+    assert scene.T_world_camera[:, :3, 3].diff(dim=0).numpy() == pytest.approx(
+        np.tile([0.001, 0.002, 0], (2, 1)), abs=1e-6
+    )
+
+
+def test_any_set_of_frames_is_scored_and_predicted_with_a_baseline_only_for_the_recipes_own_size():
+    task = Multiview(size=(32, 24), width=32, layers=1, rooms=(1, 1), frames=(2, 2), image_budget=4)
+    model, data = task.build_model(), task.build_data()
+    pairs = data.train.__getitems__(next(iter(data.batch_sampler)))
+    with torch.no_grad():
+        assert list(task.metrics(model, pairs)) == ["auc30", "rotation_deg", "abs_rel"]
+        outputs = task.predict_outputs(model, pairs)
+    assert outputs["depth"].shape == pairs.depth.shape
+    assert {len(values) for values in outputs.values()} == {len(pairs.images)}

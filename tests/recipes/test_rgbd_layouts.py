@@ -6,6 +6,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
+from accel_train import UserError
 from accel_train.recipes.multiview.recordings import read_recordings
 
 BOTH = torch.arange(2)
@@ -47,3 +48,9 @@ def test_scannet_has_a_depth_camera_of_its_own_and_poses_that_are_lost(tmp_path)
     assert found.rgb[BOTH][:, 0, 0, 0].tolist() == [20, 100]
     # The colour camera sees the middle half of the depth camera's columns.
     assert found.depth[BOTH][0, 5].tolist() == pytest.approx(1 + 0.1 * np.arange(8, 24), abs=2e-3)
+    np.savetxt(tmp_path / "intrinsic" / "extrinsic_depth.txt", np.eye(4))
+    assert len(read_recordings(tmp_path, (16, 12))) == 1
+    for content in ("1 0 0 0.025\n0 1 0 0\n0 0 1 0\n0 0 0 1", "unknown"):
+        (tmp_path / "intrinsic" / "extrinsic_depth.txt").write_text(content)
+        with pytest.raises(UserError, match=r"extrinsic_depth\.txt puts the two cameras apart"):
+            read_recordings(tmp_path, (16, 12))

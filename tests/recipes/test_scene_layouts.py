@@ -51,6 +51,8 @@ def test_keys_have_the_precedence_of_the_tool_that_writes_them(tmp_path, top, fr
         {"rolling_shutter": [0, 0, 1, 0]},
         {"sk_x": 0.1},
         {"k4": 0.1},
+        {"p1": 0.1, "is_fisheye": True},
+        {"distortion_params": ["none"] * 6},
         {"white_transparent": True},
         {"transform_matrix_end": np.eye(4).tolist()},
         {"test_filenames": ["images/absent.png"]},
@@ -117,6 +119,7 @@ def test_colmap_text_as_editors_leave_it_reads_like_its_binary_twin(tmp_path, ed
         ("a.tif", PIL.Image.new("F", (8, 6), 0.5), [128, 128, 128, 255]),
         ("a.tif", PIL.Image.new("I;16B", (8, 6), 0x4040), [64, 64, 64, 255]),
         ("a.tif", PIL.Image.new("CMYK", (8, 6), (0, 255, 255, 0)), [255, 0, 0, 255]),
+        ("a.tif", PIL.Image.new("LAB", (8, 6), (255, 128, 128)), pytest.approx([255] * 4, abs=2)),
         ("a.png", PIL.Image.new("LA", (8, 6), (255, 51)), [255, 255, 255, 51]),
         ("a.png", PIL.Image.new("1", (8, 6), 1), [255, 255, 255, 255]),
         ("a.png", PIL.Image.new("RGB", (8, 6), (0, 51, 255)).convert("P"), [0, 51, 255, 255]),
@@ -243,3 +246,51 @@ def test_key_whose_files_are_all_missing_is_refused(tmp_path, keys):
     (tmp_path / "images" / "0.png").unlink()
     with pytest.raises(UserError, match=f"{next(iter(keys))}.*take that key out"):
         Radiance(data=tmp_path).read_scene()
+
+
+@pytest.mark.parametrize(
+    ("keys", "model", "lens"),
+    [
+        ({"camera_model": "OPENCV_FISHEYE"}, "OPENCV_FISHEYE", "k1 k2 k3 k4"),
+        ({"is_fisheye": True}, "OPENCV_FISHEYE", "k1 k2 k3 k4"),
+        ({"camera_model": "FULL_OPENCV"}, "FULL_OPENCV", "k1 k2 p1 p2 k3 k4 k5 k6"),
+        ({}, "FULL_OPENCV", "k1 k2 p1 p2 k3 k4 k5 k6"),
+    ],
+)
+def test_rays_behind_a_fisheye_or_a_rational_lens_are_colmaps(tmp_path, keys, model, lens):
+    values = dict(zip(lens.split(), [-0.1, 0.02, 0.003, -0.002, 0.01, 0.03, 0.01, 0.02], strict=False))
+    camera = cameras(write_scene(tmp_path, top={"fl_x": 30} | keys | values, size=(40, 30)))[0]
+    theirs = pycolmap.Camera(model=model, width=40, height=30, params=[30, 30, 20, 15, *values.values()])
+    seen = theirs.img_from_cam((camera.rays()[1] @ camera.T_world_camera[:3, :3]).double().numpy())
+    assert np.abs(seen - pixel_centres(40, 30)).max() < 0.01
+
+
+LEFT_HALF = np.tile(np.repeat([True, False], 4), (6, 1))
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [("masks/0.png", LEFT_HALF * np.uint16(3)), ("images/dynamic_mask_0.png", ~LEFT_HALF * np.uint8(255))],
+    ids=["labels-of-16-bits", "instant-ngp"],
+)
+def test_other_kinds_of_mask_keep_the_same_pixels(tmp_path, name, pixels):
+    (write_scene(tmp_path) / name).parent.mkdir(exist_ok=True)
+    PIL.Image.fromarray(pixels).save(tmp_path / name)
+    assert load_scene(tmp_path, 1, 0).train[0].mask.tolist() == LEFT_HALF.tolist()
+
+
+def test_listed_mask_may_have_only_a_shrunk_copy_but_must_exist(tmp_path):
+    write_scene(tmp_path, frame=lambda n: {} if n else {"mask_path": "outlines/a.png"})
+    with pytest.raises(UserError, match=r"frame 0: .* outlines/a\.png, does not exist"):
+        load_scene(tmp_path, 2, 0)
+    (tmp_path / "outlines_2").mkdir()
+    PIL.Image.fromarray(LEFT_HALF[::2, ::2]).save(tmp_path / "outlines_2" / "a.png")
+    assert load_scene(tmp_path, 2, 0).train[0].mask.tolist() == LEFT_HALF[::2, ::2].tolist()
+
+
+def test_scene_may_be_given_as_its_file_and_a_folder_above_it_gets_a_hint(tmp_path):
+    (folder := tmp_path / "garden").mkdir()
+    write_scene(folder, count=4, name="transforms_mine.json")
+    assert len(cameras(folder / "transforms_mine.json")) == 4
+    with pytest.raises(UserError, match=r"Did you mean .*garden\?"):
+        cameras(tmp_path)

@@ -221,3 +221,15 @@ def test_psnr_and_ssim_equal_scikit_images():
     )
     expected = metrics.peak_signal_noise_ratio(truth.numpy(), seen.numpy(), data_range=1)
     assert psnr((seen - truth).square().mean()).item() == pytest.approx(expected)
+
+
+def test_ssim_passes_over_masked_pixels():
+    truth, mask = torch.rand(30, 40, 3), (torch.arange(40) < 20).expand(30, 40)
+    assert ssim(truth.where(mask[..., None], 0), truth, mask).item() == pytest.approx(1)
+    assert ssim(truth.where(~mask[..., None], 0), truth, mask).item() < 0.2
+
+
+def test_interpolation_in_a_frozen_table_gives_the_weights_their_gradient():
+    table, rows, weights = torch.randn(5, 3), torch.randint(5, (4, 8)), torch.rand(4, 8, requires_grad=True)
+    blend(table, rows, weights).sum().backward()
+    torch.testing.assert_close(weights.grad, table[rows].sum(2))

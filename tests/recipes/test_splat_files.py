@@ -140,3 +140,17 @@ def test_compact_file_is_upright_small_and_shows_the_same_picture(tmp_path, trai
     found = picture(read_spz(tmp_path / "a.spz", splats), camera)
     assert -10 * (found - expected).square().mean().log10() > 30
     assert (trained / "splats.spz").stat().st_size < (trained / "splats.ply").stat().st_size / 4
+
+
+def test_up_is_read_from_nerfstudios_comment(tmp_path):
+    path = write_foreign(tmp_path / "a.ply", random_scene(count=5)[0])
+    path.write_bytes(path.read_bytes().replace(b"element vertex", b"comment Vertical Axis: z\nelement vertex"))
+    assert read_splats(path).up == [0, 0, 1]
+
+
+def test_compressed_ply_is_refused_as_such(tmp_path):
+    columns = {"chunk": "min_x", "vertex": "packed_position"}
+    elements = [plyfile.PlyElement.describe(np.zeros(2, [(column, "u4")]), name) for name, column in columns.items()]
+    plyfile.PlyData(elements).write(tmp_path / "a.ply")
+    with pytest.raises(UserError, match="compressed PLY"):
+        read_splats(tmp_path / "a.ply")

@@ -10,7 +10,9 @@ from test_radiance import write_blender_scene
 from accel_train import UserError, load_model
 from accel_train.recipes.scenes import shapes
 from accel_train.recipes.scenes.hash_grid import HashGrid
+from accel_train.recipes.sdf.pictures import sphere_trace
 from accel_train.recipes.sdf.task import trained_levels
+from accel_train.recipes.surface import Surface
 from accel_train.recipes.surface.field import DistanceField
 
 SDF = "--task.levels 3 --task.first-resolution 6 --task.log2-rows 12 --task.points 8192 --task.mesh-resolution 48"
@@ -115,3 +117,21 @@ def test_hash_grid_is_continuous_and_uses_its_whole_table():
     assert (grid(points + 1e-4) - grid(points)).abs().max() < 0.1 and not grid(points, levels=1)[:, 1].any()
     grid(points).sum().backward()
     assert grid.tables[1].grad.min() > grid.tables[1].grad.mean() / 3
+
+
+def test_scan_counts_only_within_the_subjects_region(tmp_path):
+    inside, outside = [[0.1, 0.2, 0.3], [-0.5, 0.25, 0]], [[9.0, 0, 0], [0, -9, 0], [0, 0, 9]]
+    task = Surface(downscale=12, true_mesh=tmp_path / "scan.ply")
+    trimesh.PointCloud(inside + outside).export(task.true_mesh)
+    task.build_data()
+    assert task.truth.points.numpy() == pytest.approx(np.array(inside))
+    trimesh.PointCloud(outside).export(task.true_mesh)
+    with pytest.raises(UserError, match="lies in the subject's region"):
+        task.build_data()
+
+
+def test_traced_rays_end_on_a_ball_or_miss_it():
+    origins, directions = torch.tensor([[0.0, 0, -3], [0, 0.8, -3]]), torch.tensor([0.0, 0, 1]).repeat(2, 1)
+    depth, has_hit = sphere_trace(lambda points: points.norm(dim=1) - 0.5, origins, directions)
+    assert has_hit.tolist() == [True, False]
+    assert depth[0].item() == pytest.approx(2.5, abs=1e-3)

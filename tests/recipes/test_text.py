@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from launching import Job, assert_close, assert_same_run, board_events, curve, results, train, weights
 
 from accel_train import UserError, load_model
+from accel_train.recipes.hub import from_pretrained
 from accel_train.recipes.text.data import built_in_text, read_corpus
 
 SMALL = "--task.width 32 --task.layers 1 --task.context 32 --batch-size 8"
@@ -85,3 +86,9 @@ def test_pretrained_model_fine_tunes_resumes_and_exports_for_plain_transformers(
     )
     with pytest.raises(UserError, match="32 tokens at most"):
         train("text", tmp_path / "long", f"{flags} --task.context 64")
+
+
+def test_folder_that_holds_no_pretrained_model_is_refused_with_its_flag(tmp_path):
+    pytest.importorskip("transformers")
+    with pytest.raises(UserError, match=r"(?s)Cannot load --task.pretrained .*name or folder of a language model"):
+        from_pretrained("AutoConfig", str(tmp_path), "--task.pretrained", "a language model")
