@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from accel_train.base.errors import Interrupted, UserError
 from accel_train.base.torch_private import default_store
-from accel_train.commands.flags import LoopOf, parse_command
+from accel_train.commands.flags import LoopOf, is_first_process, parse_command
 from accel_train.config.feedback import Feedback
 from accel_train.config.schema import Config, called
 from accel_train.runtime.collectives import PeerFailed, is_lost_peer, is_timeout, leave_process_groups
@@ -96,7 +96,7 @@ def _one_message() -> Iterator[None]:
     except KeyboardInterrupt:
         _end("\nStopped by Ctrl-C. Run the same command to resume.\n", 128 + signal.SIGINT)
     except SystemExit as leaving:  # tyro has printed its message, on the first process only
-        if leaving.code and not dist.is_initialized() and not _is_first():
+        if leaving.code and not dist.is_initialized() and not is_first_process():
             time.sleep(5)
         raise
     except Exception as error:
@@ -117,12 +117,10 @@ def _one_message() -> Iterator[None]:
 
 def _is_first() -> bool:
     """Of the processes on this machine that fail, only one prints its error: the first, since it has the cause."""
-    if not dist.is_initialized():
-        return os.environ.get("LOCAL_RANK", "0") == "0"
-    try:
-        return default_store().add(f"failed/{os.environ.get('GROUP_RANK')}", 1) == 1
-    except RuntimeError:  # the store went with the launcher
-        return os.environ.get("LOCAL_RANK", "0") == "0"
+    if dist.is_initialized():
+        with suppress(RuntimeError):  # the store went with the launcher
+            return default_store().add(f"failed/{os.environ.get('GROUP_RANK')}", 1) == 1
+    return is_first_process()
 
 
 def _end(message: str, status: int) -> NoReturn:

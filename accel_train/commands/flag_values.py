@@ -78,5 +78,6 @@ def as_words(value: Any) -> list[str]:
 def _inline(value: Any) -> str:
     plain = to_plain(value)
     if dataclasses.is_dataclass(value):
-        plain = {key: item for key, item in plain.items() if item != to_plain(getattr(type(value), key))}
+        defaults = {field.name: to_plain(field.default) for field in dataclasses.fields(value)}
+        plain = {key: item for key, item in plain.items() if item != defaults[key]}
     return ",".join(f"{key}={item}" for key, item in flatten(plain).items()) if isinstance(plain, dict) else str(plain)

@@ -34,6 +34,7 @@ from accel_train.config.privacy import HiddenFields, has_hidden
 from accel_train.config.schema import Config
 from accel_train.config.task_lookup import RECIPES, check_task_class, find_task, is_same_task, task_name
 from accel_train.config.traits import OF_LAUNCH, ONE_OFF, with_trait
+from accel_train.config.yaml_reading import as_written
 from accel_train.reporting.overview import versions
 from accel_train.storage import forks, layout, weight_sources
 from accel_train.storage.run_folder import read_hidden_fields, read_record
@@ -192,7 +193,7 @@ def _paths_given(layers: list[_Layer], given: Mapping[str, list[str]]) -> dict[s
     keys = ("out", "init_from", "resume")
     places = {key: value for layer in layers for key, value in layer.settings.items() if key in keys}
     places |= {key: given[flag_name(key)][0] for key in keys if given.get(flag_name(key))}
-    return {key: Path(value).expanduser() for key, value in places.items() if value not in (None, "None")}
+    return {key: Path(as_written(value)).expanduser() for key, value in places.items() if value not in (None, "None")}
 
 
 def _parse_flags(
@@ -211,7 +212,7 @@ def _parse_flags(
         "Command", [("task", cls), ("config", Annotated[type(base), tyro.conf.arg(name="")])], frozen=True
     )
     parsed: Any
-    with nullcontext() if _is_first_process() else redirect_stderr(io.StringIO()):  # one message is enough
+    with nullcontext() if is_first_process() else redirect_stderr(io.StringIO()):  # one message is enough
         parsed, unknown = tyro.cli(
             command,
             args=[word for flag, values in given.items() for word in _words(flag, values)],
@@ -250,11 +251,11 @@ def _draft(cls: type[Task], values: Mapping[str, Any]) -> Any:
     return draft
 
 
-def _is_first_process() -> bool:
+def is_first_process() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"
 
 
 def _say_and_leave(text: str) -> NoReturn:
-    if _is_first_process():
+    if is_first_process():
         print(text, flush=True)
     sys.exit(0)
