@@ -1,7 +1,7 @@
 """`accel-train report RUN [RUN ...]`"""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import tyro
@@ -43,19 +43,16 @@ def report(runs: tuple[Path, ...], /, out: Path | None = None) -> None:
         raise UserError(f"No run is finished, so there is nothing to compare. {' '.join(left_out)}")
     if suffix == ".pdf" and not charts_of(variants):
         raise UserError("No logged metric of these runs varies, so there is no curve to draw.")
-
-    def write_text(text: Callable[[], str]) -> Callable[[Path], object]:
-        return lambda path: path.write_text(text(), encoding="utf-8", errors="backslashreplace")
-
-    writers: dict[str, Callable[[Path], object]] = {
-        ".csv": lambda path: write_rows(path, as_rows(variants)),
-        ".tex": write_text(lambda: as_latex(variants, left_out)),
-        ".pdf": lambda path: write_pdf(path, charts_of(variants), [variant.name for variant in variants]),
-    }
     try:
         is_runs_own = out.name == layout.REPORT and is_run(out.parent)
         with own_files.replacing(out) if is_runs_own else own_files.creating(out, is_report) as partial:
-            writers.get(suffix, write_text(lambda: report_of(summaries, unread)))(partial)
+            if suffix == ".csv":
+                write_rows(partial, as_rows(variants))
+            elif suffix == ".pdf":
+                write_pdf(partial, charts_of(variants), [variant.name for variant in variants])
+            else:
+                text = as_latex(variants, left_out) if suffix == ".tex" else report_of(summaries, unread)
+                partial.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     if len(summaries) + len(unread) > 1:

@@ -117,10 +117,11 @@ class TaskCode:
             return
         if cls not in self._cls.__mro__:
             self._texts[cls.__qualname__].add(repr([base.__name__ for base in cls.__bases__]))
-        settings = getattr(cls, "__dataclass_fields__", {}) if cls in self._cls.__mro__ else {}
+        # Not `__dataclass_fields__`: that lists class variables too, which are no settings.
+        has_settings = cls in self._cls.__mro__ and dataclasses.is_dataclass(cls)
+        settings = {field.name for field in dataclasses.fields(cls)} if has_settings else set()
         for name, member in list(vars(cls).items()):
-            is_setting = name in settings and _is_field(cls, name)
-            if name not in names or is_setting or _is_generated(cls, name, member):
+            if name not in names or name in settings or _is_generated(cls, name, member):
                 continue
             self._read_constant(f"{cls.__qualname__}.{name}", member, vars(module) if module else {})
             self._visit(member)
@@ -185,10 +186,11 @@ class TaskCode:
             if _is_plain(value):
                 self._texts[name].add(repr(value))
             return
-        bindings = _bindings_in(Path(file)) if self._is_users(file) else {}
+        bindings = _bindings_in(Path(file).read_bytes()) if self._is_users(file) else {}
         for statement in bindings.get(name) or bindings.get("*", []):
             if isinstance(statement, ast.ImportFrom):
-                source = sys.modules.get(_absolute("." * statement.level + (statement.module or ""), namespace))
+                written = "." * statement.level + (statement.module or "")
+                source = sys.modules.get(importlib.util.resolve_name(written, namespace.get("__package__")))
                 original = next((each.name for each in statement.names if (each.asname or each.name) == name), name)
                 self._follow(original, vars(source) if source else {}, ())
                 continue
@@ -211,7 +213,7 @@ class TaskCode:
             if found:
                 if self._is_users(str(found.resolve())):
                     self._note_file(str(found))
-                    self._texts[f"{module}.py"].add(ast.unparse(_parsed(found)))
+                    self._texts[f"{module}.py"].add(ast.unparse(_parsed(found.read_bytes())))
                 return
 
     def _note_file(self, file: str) -> None:
@@ -236,11 +238,6 @@ def _is_plain(value: Any) -> bool:
     if type(value) is tuple:
         return all(map(_is_plain, value))
     return value is None or type(value) in (bool, int, float, complex, str, bytes)
-
-
-def _is_field(cls: Any, name: str) -> bool:
-    """A class variable is listed among a dataclass's fields too, and is no setting."""
-    return any(field.name == name for field in dataclasses.fields(cls))
 
 
 def _is_generated(cls: type, name: str, member: Any) -> bool:
@@ -272,16 +269,8 @@ def _place_of(module: ModuleType) -> str | None:
     return vars(module).get("__file__") or next(iter(vars(module).get("__path__", ())), None)
 
 
-def _absolute(module: str, namespace: Mapping[str, Any]) -> str:
-    return importlib.util.resolve_name(module, namespace.get("__package__"))
-
-
-def _parsed(file: Path) -> ast.Module:
-    return _parsed_source(file.read_bytes())
-
-
 @functools.lru_cache(maxsize=64)
-def _parsed_source(source: bytes) -> ast.Module:
+def _parsed(source: bytes) -> ast.Module:
     """Without docstrings. Empty for a file that is being edited, and is not valid Python just now."""
     try:
         tree = ast.parse(source)
@@ -293,14 +282,10 @@ def _parsed_source(source: bytes) -> ast.Module:
     return tree
 
 
-def _bindings_in(file: Path) -> dict[str, list[ast.stmt]]:
-    return _bindings_of(_parsed(file))
-
-
 @functools.lru_cache(maxsize=64)
-def _bindings_of(tree: ast.Module) -> dict[str, list[ast.stmt]]:
+def _bindings_in(source: bytes) -> dict[str, list[ast.stmt]]:
     bindings = defaultdict(list)
-    for name, statement in _bindings(tree, ""):
+    for name, statement in _bindings(_parsed(source), ""):
         bindings[name].append(statement)
     return dict(bindings)
 

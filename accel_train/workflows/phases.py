@@ -97,9 +97,8 @@ def _has_steps_left(top: Path, last: PlannedPhase) -> bool:
     folder = top / layout.PHASES / last.name
     if not is_finished(folder):
         return True
-    return compatibility.length_of(read_record(folder)["identity"]["settings"]) != compatibility.length_of(
-        vars(last.config)
-    )
+    stored = read_record(folder)["identity"]["settings"]
+    return compatibility.length_of(stored) != compatibility.length_of(vars(last.config))
 
 
 def _has_begun(folders: list[Path]) -> bool:
@@ -170,8 +169,8 @@ def _go_back(config: Config, top: Path, phases: list[PlannedPhase]) -> None:
         prepare_remote(phase.config, top / layout.PHASES / phase.name / layout.CHECKPOINTS, set_aside_after=0)
     folders = [f"{layout.PHASES}/{phase.name}" for phase in later]
     own_files.set_aside(top, [*folders, *layout.OUTCOME, *exported_files(top)], f"after-step-{checkpoint.info.step}")
-    update_record(top, parent_id=manifest["run_id"], first_phase=manifest["phase"], finished=False)
-    update_record(top, forked_from=str(checkpoint.path.resolve().joinpath("../../../..").resolve()))
+    parent = str(checkpoint.path.resolve().joinpath("../../../..").resolve())
+    update_record(top, parent_id=manifest["run_id"], first_phase=manifest["phase"], finished=False, forked_from=parent)
 
 
 def _conclude(task: Task, config: Config, top: Path, last: Path) -> None:

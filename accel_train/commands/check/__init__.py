@@ -5,7 +5,6 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from accel_train.base.errors import counted
 from accel_train.commands.check import probes, runs
@@ -26,18 +25,15 @@ def check(arguments: list[str]) -> Iterator[Finding]:
         whole, stopped = trials.together((runs.uninterrupted, "whole"), (runs.first_half, "resumed"))
         cause = whole.text if isinstance(whole, NotDeterministic) else None
         if cause:
-            trials = Trials(arguments, Path(folder) / "again")
-            trials.is_strict = False
+            trials = Trials(arguments, Path(folder) / "again", is_strict=False)
             whole, stopped = trials.together((runs.uninterrupted, "whole"), (runs.first_half, "resumed"))
         if isinstance(whole, Finding):  # the task does not run at all
             yield whole
             return
         resumed, probed = trials.together((runs.second_half, "resumed"), (probes.probe, "probe"))
         pair = trials.on_two_processes(runs.second_half, "pair")
-        outcomes: list[Any] = [stopped, resumed]
-        yield next((o for o in outcomes if isinstance(o, Finding)), None) or runs.judge_resume(
-            whole, stopped, resumed, cause
-        )
+        failures = [outcome for outcome in (stopped, resumed) if isinstance(outcome, Finding)]
+        yield failures[0] if failures else runs.judge_resume(whole, stopped, resumed, cause)
         yield pair if isinstance(pair, Finding) else runs.judge_process_count(whole, pair)
         yield from [probed] if isinstance(probed, Finding) else probed
         yield from whole.findings

@@ -24,24 +24,21 @@ def fault_of(hazard: hazards.Hazard) -> Finding:
     return Finding("FAULT", hazard.topic, hazard.text, hazard.fix)
 
 
-class _Collector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.findings: list[Finding] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if hazard := vars(record).get("hazard"):
-            self.findings.append(fault_of(hazard))
-
-
 @contextmanager
 def hazards_as_faults() -> Iterator[list[Finding]]:
     """What a run within it warns of."""
-    hazards.log.addHandler(collector := _Collector())
+    findings: list[Finding] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if hazard := vars(record).get("hazard"):
+            findings.append(fault_of(hazard))
+        return True
+
+    hazards.log.addFilter(note)
     try:
-        yield collector.findings
+        yield findings
     finally:
-        hazards.log.removeHandler(collector)
+        hazards.log.removeFilter(note)
 
 
 def judge_settings(task: Task, config: Config) -> Iterator[Finding]:

@@ -115,10 +115,9 @@ def _start(arguments: tuple[Any, ...], in_new_interpreter: bool) -> Any:
 
 
 class Trials:
-    def __init__(self, arguments: list[str], folder: Path) -> None:
-        self._arguments, self._folder = arguments, folder
-        self.is_strict = True
-        """On a GPU, allow only deterministic algorithms."""
+    def __init__(self, arguments: list[str], folder: Path, is_strict: bool = True) -> None:
+        """With `is_strict`, a GPU allows only deterministic algorithms."""
+        self._arguments, self._folder, self._is_strict = arguments, folder, is_strict
         self._env = {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // 2))}
 
     def together(self, *trials: tuple[Trial, str]) -> list[Any]:
@@ -138,7 +137,7 @@ class Trials:
         for number, (trial, name, env) in enumerate(trials):
             ours, theirs = multiprocessing.Pipe(duplex=False)
             environment = dict(os.environ) | self._env | env
-            arguments = (trial, self._arguments, self._folder / name, self.is_strict, os.getcwd(), environment, theirs)
+            arguments = (trial, self._arguments, self._folder / name, self._is_strict, os.getcwd(), environment, theirs)
             children.append(_start(arguments, in_new_interpreter=name == "whole"))
             theirs.close()
             waiting[ours] = number

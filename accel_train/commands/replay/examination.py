@@ -121,8 +121,8 @@ class Examination:
                 continue
             middle = (start + stop) // 2
             for low, high in ((start, middle), (middle, stop)):
-                score = self._try(some_samples(batch, slice(low, high), len(names)), micro) if high > low else 0
-                if high > low and (is_by_size or score == math.inf):
+                score = self._try(some_samples(batch, slice(low, high), len(names)), micro)
+                if is_by_size or score == math.inf:
                     heapq.heappush(parts, (-score * (high - low), low, high))
 
     def _try(self, batch: Any, micro: MicroBatch) -> float:
