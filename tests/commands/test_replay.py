@@ -2,10 +2,12 @@
 
 import io
 import re
+from dataclasses import dataclass
 
 import pytest
 import torch
 from launching import ROOT, Job, assert_close, train, weights
+from tasks import Contrastive, Net, Regression
 
 from accel_train import UserError
 from accel_train.commands.replay import replay
@@ -76,3 +78,65 @@ def test_overflow_under_the_loss_scale_is_met_again(out, capsys):
     replay(train("Regression", out, "--steps 3 --precision fp16 --loss-weights mse 1000"), 2)
     said = capsys.readouterr().out
     assert "loss scale of 32768" in said and "First fault: the gradient" in said
+
+
+def test_first_step_has_the_first_loss_scale(out, capsys):
+    replay(train("Regression", out, "--steps 1 --precision fp16 --loss-weights mse 1000"), 1)
+    assert "loss scale of 65536" in capsys.readouterr().out
+
+
+class Rooted(Net):
+    """The root of its zeros is finite, and has no finite gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.variance = torch.nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        return super().forward(x) + self.variance.sqrt()
+
+
+@dataclass
+class BadParameter(Regression):
+    def build_model(self):
+        return Rooted()
+
+
+@dataclass
+class WholeBatchesOnly(Regression):
+    def losses(self, model, batch, progress):
+        assert len(batch["x"]) > 2, "too few"
+        return super().losses(model, batch, progress)
+
+
+@dataclass
+class BadEmbedding(Contrastive):
+    def embed(self, model, batch, progress):
+        embeddings = super().embed(model, batch, progress)
+        if progress.step == 0:
+            embeddings["found"] = embeddings["found"] / (batch["index"] != 7)[:, None]
+        return embeddings
+
+
+@pytest.mark.parametrize(
+    ("task", "words"),
+    [
+        ("BadParameter", "the gradient at the parameters of the model (Rooted) is not finite"),
+        ("WholeBatchesOnly", "Its samples cannot be tried apart (AssertionError: too few"),
+        ("BadEmbedding", "To blame: train sample 7."),
+    ],
+)
+def test_it_says_what_it_can_of_a_fault_outside_the_modules_outputs(out, capsys, task, words):
+    train(f"{__file__}:{task}", out, "--steps 5 --task.train-size 16 --task.val-size 16 --batch-size 16", stop_at=1)
+    replay(out, 1)
+    assert words in capsys.readouterr().out
+
+
+def test_run_of_a_length_in_minutes_is_only_roughly_replayed(out, capsys):
+    replay(train("Regression", out, "--minutes 5", stop_at=1), 1)
+    assert "only roughly the run" in capsys.readouterr().out
+
+
+def test_recipe_is_found_by_its_name(out, capsys):
+    replay(train("text", out, "--task.layers 1 --task.width 32 --task.context 8 --batch-size 2", stop_at=1), 1)
+    assert "The loss and every gradient are finite." in capsys.readouterr().out

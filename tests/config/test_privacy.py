@@ -34,6 +34,7 @@ SECRETS = {
     "slashed": "postgresql://lab:x@y/MADEUP17@db.invalid/x",
     "function": "https://x.invalid/data?code=MADEUP18",
     "anything": "hf_MADEUP13MADEUP13MADEUP13MADEUP13",
+    "stores": [{"name": "lab", "secret": "MADEUP19"}],
     "connection": "AccountName=lab;AccountKey=MADEUP14==;Suffix=x",
 }
 HARMLESS = {
@@ -63,6 +64,10 @@ def test_credential_is_hidden(name):
     assert "made" not in stored
     assert "up0" not in stored
     assert hidden
+
+
+def test_password_of_digits_is_hidden():
+    assert hide({"task": {"db_password": 1234}}, "", {}) == {"task": {"db_password": "<hidden>"}}
 
 
 def test_ordinary_settings_stay_as_they_are():
