@@ -1,7 +1,7 @@
 """Call the task as evaluation does: in evaluation mode, without gradients, and without a trace on training."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -30,22 +30,12 @@ MOST_COPIED_BYTES = 2**30
 @contextmanager
 def inference(run: Run, model: nn.Module) -> Iterator[None]:
     """Collective. Evaluation mode without gradients, with the buffers that would be exported; all undone after."""
-    with rolled_back(run.task, model), _gradients_kept(model), _parameters_kept(run, model):
+    with rolled_back(run.task, model), _gradients_kept(model), ExitStack() as undo:
+        if run.rules > FIRST_RULES:  # an older run goes on as it began
+            undo.callback(KeptParameters(model).restore)
         take_first_process_buffers(run, model)
         with torch.no_grad(), evaluation_mode(model):
             yield
-
-
-@contextmanager
-def _parameters_kept(run: Run, model: nn.Module) -> Iterator[None]:
-    if run.rules == FIRST_RULES:  # such a run goes on as it began
-        yield
-        return
-    kept = KeptParameters(model)
-    try:
-        yield
-    finally:
-        kept.restore()
 
 
 @contextmanager

@@ -2,8 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +81,8 @@ def agreed_fingerprints(
 
 def require_shared_folder(folder: Path, peers: Peers) -> None:
     """Collective. Every process must see a file that the first has just made: a copy of the folder would not."""
-    with _probe(folder, peers) as path:
+    with ExitStack() as cleanup:
+        path = peers.on_main(lambda: _probe(folder, cleanup))
         deadline = time.monotonic() + SECONDS_TO_SEE_A_FILE
         while path and not (folder / path).exists() and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -94,22 +94,16 @@ def require_shared_folder(folder: Path, peers: Peers) -> None:
         )
 
 
-@contextmanager
-def _probe(folder: Path, peers: Peers) -> Iterator[str | None]:
+def _probe(folder: Path, cleanup: ExitStack) -> str | None:
     """Do once what a checkpoint needs of the file system, and give the path of the file that is left of it."""
-
-    def try_it() -> str | None:
-        try:
-            scratch = stack.enter_context(own_files.scratch_folder(folder / "probe"))
-            own_files.try_file_system(scratch, name := uuid.uuid4().hex)
-            return str((scratch / name).relative_to(folder))
-        except OSError as error:
-            if error.errno in DISK_ERRORS:  # a finished run needs no room, and any other says so itself
-                return None
-            raise UserError(
-                f"The file system of {folder} cannot write, flush, shorten and rename files ({error.strerror}), "
-                "which checkpoints need. Put --out on another one, and mirror it with --checkpoint.remote."
-            ) from None
-
-    with ExitStack() as stack:
-        yield peers.on_main(try_it)
+    try:
+        scratch = cleanup.enter_context(own_files.scratch_folder(folder / "probe"))
+        own_files.try_file_system(scratch, name := uuid.uuid4().hex)
+        return str((scratch / name).relative_to(folder))
+    except OSError as error:
+        if error.errno in DISK_ERRORS:  # a finished run needs no room, and any other says so itself
+            return None
+        raise UserError(
+            f"The file system of {folder} cannot write, flush, shorten and rename files ({error.strerror}), "
+            "which checkpoints need. Put --out on another one, and mirror it with --checkpoint.remote."
+        ) from None

@@ -69,7 +69,7 @@ class Checkpoints:
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
         self._abandoned, self._launch = threading.Event(), next(_launches)
-        self._mirror = Mirror(run.config, self._folder) if run.peers.is_main else None
+        self._mirror = Mirror(run.config, self._folder) if run.peers.is_main and run.config.checkpoint.remote else None
         self._thinning = Thinning(run.config.checkpoint)
 
     @property

@@ -135,11 +135,10 @@ def _other_tensors(
         name for name, _, was, is_now in values if abs(was - is_now) > 4 * largest_move + tolerance * abs(was) > 0
     ]:
         return list(dict.fromkeys(far))
-    moved, apart, found = 0, 0, []
+    moved, apart = 0, []
     for name, start, was, is_now in values:
         moved += was != start
         allowed = min(0.5, SHARE_OF_UPDATE * tolerance) * abs(was - start) + 1e-3 * tolerance * abs(was)
         if abs(was - is_now) > allowed:
-            apart += 1
-            found.append(name)
-    return list(dict.fromkeys(found)) if apart > moved / 2 > 0 else []
+            apart.append(name)
+    return list(dict.fromkeys(apart)) if len(apart) > moved / 2 > 0 else []

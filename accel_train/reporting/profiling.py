@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -32,10 +32,8 @@ class Profiler:
 
     @contextmanager
     def _named(self, name: str) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.profiler.record_function(name))
-            if self._run.device.type == "cuda":
-                stack.enter_context(torch.cuda.nvtx.range(name))
+        nvtx_range = torch.cuda.nvtx.range(name) if self._run.device.type == "cuda" else NOTHING
+        with torch.profiler.record_function(name), nvtx_range:
             yield
 
     def after_step(self) -> None:

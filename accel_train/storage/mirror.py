@@ -14,7 +14,7 @@ from accel_train.storage.folder_lock import require_not_taken
 from accel_train.storage.notes import notes_in
 from accel_train.storage.remote import FINAL_FILES, Remote, is_denial
 from accel_train.storage.run_folder import read_record, update_record
-from accel_train.storage.thinning import Thinning
+from accel_train.storage.thinning import Thinning, manifest_of
 
 log = logging.getLogger(__name__)
 
@@ -98,17 +98,19 @@ def _fetch_newest(remote: Remote, folder: Path, newest_first: list[Path]) -> Non
 
 def complete_mirror(config: Config, run_folder: Path) -> None:
     """Upload whatever the mirror lacks of a finished run, or raise."""
-    mirror = Mirror(config, run_folder / layout.CHECKPOINTS)
-    mirror.close(has_results=True)
-    mirror.require_results()
+    if config.checkpoint.remote:
+        mirror = Mirror(config, run_folder / layout.CHECKPOINTS)
+        mirror.close(has_results=True)
+        mirror.require_results()
 
 
 class Mirror:
     """Uploads in a thread of its own, so that a slow or absent server never holds up training."""
 
     def __init__(self, config: Config, folder: Path) -> None:
+        assert config.checkpoint.remote
         self._folder, self._thinning = folder, Thinning(config.checkpoint)
-        self._remote = Remote(config.checkpoint.remote) if config.checkpoint.remote else None
+        self._remote = Remote(config.checkpoint.remote)
         self._wake = threading.Event()
         self._is_closing = self._has_results = False
         self._failure: str | None = None
@@ -117,16 +119,15 @@ class Mirror:
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
 
     def catch_up(self) -> None:
-        if self._remote and self._thread.ident is None:
+        if self._thread.ident is None:
             self._thread.start()
         self._wake.set()
 
     def close(self, has_results: bool) -> None:
         """Without results the launch is stopping, and waits a short while only."""
-        if self._remote:
-            self._has_results, self._is_closing = has_results, True
-            self.catch_up()
-            self._thread.join(None if has_results else HURRIED_WAIT_SECONDS)
+        self._has_results, self._is_closing = has_results, True
+        self.catch_up()
+        self._thread.join(None if has_results else HURRIED_WAIT_SECONDS)
 
     def require_results(self) -> None:
         """After `close`. The disk may be thrown away once the job has ended in success."""
@@ -137,7 +138,6 @@ class Mirror:
             )
 
     def _work(self) -> None:
-        assert self._remote
         is_last = False
         while not is_last:
             self._wake.wait()
@@ -175,9 +175,9 @@ class Mirror:
         listing = remote.listing()
         whole = [step for step, is_whole in listing.items() if is_whole]
         unneeded = self._thinning.unneeded(whole, remote.read_manifest, lambda _, found: found["run_id"] in run_ids)
-        cut_short = {step: remote.manifest(step) for step, is_whole in listing.items() if not is_whole}
+        cut_short = {step: manifest_of(step, remote.read_manifest) for step in listing if step not in whole}
         for step, manifest in (unneeded | cut_short).items():
-            if "run_id" in manifest and manifest["run_id"] in run_ids:
+            if manifest and manifest["run_id"] in run_ids:
                 remote.remove(step, manifest["files"])
 
     def _upload(self, remote: Remote, path: Path, earlier: int | None, run_ids: tuple[str | None, ...]) -> None:
@@ -192,7 +192,7 @@ class Mirror:
                 return
             if manifest.get("run_id") not in run_ids:
                 return
-            if remote.manifest(step).get("run_id", "") not in run_ids:
+            if manifest_of(step, remote.read_manifest).get("run_id", "") not in run_ids:
                 remote.set_aside([step])
             for folder in {remote.path(step, name).rpartition("/")[0] for name in files}:
                 remote.make_folder(folder)

@@ -1,7 +1,6 @@
 """The place that --checkpoint.remote names: what lies there, and whose it is."""
 
 import errno
-import json
 import logging
 import shutil
 import time
@@ -9,7 +8,7 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from accel_train.base.errors import UserError, import_extra
 from accel_train.storage import checkpoints as store
@@ -97,14 +96,6 @@ class Remote:
 
     def read_manifest(self, step: int) -> bytes:
         return self.fs.cat_file(self.path(step, store.MANIFEST))
-
-    def manifest(self, step: int) -> dict[str, Any]:
-        """Empty if it is missing or damaged."""
-        try:
-            manifest = json.loads(self.read_manifest(step))
-        except (ValueError, FileNotFoundError):
-            return {}
-        return manifest if isinstance(manifest, dict) else {}
 
     def upload(self, file: BinaryIO, path: str) -> None:
         with self.fs.open(path, "wb") as target:

@@ -27,7 +27,7 @@ class Thinning:
         """`read` gives the `state.json` of a step."""
         steps = sorted(steps)
         newest = steps[-self._config.keep :]
-        manifests = {step: _parsed(read, step) for step in steps if step in newest or step not in self._lasting}
+        manifests = {step: manifest_of(step, read) for step in steps if step in newest or step not in self._lasting}
         # The best as each of the newest saw it, since a resume may fall back on any.
         needed = {*newest, *(manifests[step]["state"].get("best_step") for step in newest if manifests[step])}
         intervals, unneeded = {self._config.keep_every}, {}
@@ -62,7 +62,7 @@ class Thinning:
                 own_files.remove_marked(note, is_note)
 
 
-def _parsed(read: Callable[[int], bytes], step: int) -> Manifest:
+def manifest_of(step: int, read: Callable[[int], bytes]) -> Manifest:
     """Empty for what is damaged or no checkpoint: it stays, and a resume will name it."""
     try:
         manifest = json.loads(read(step))
