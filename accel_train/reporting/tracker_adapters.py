@@ -12,7 +12,7 @@ from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
 from accel_train.config.privacy import for_sharing
 from accel_train.context import Run
-from accel_train.media import Mesh
+from accel_train.media import Mesh, on_host
 from accel_train.storage import layout
 
 
@@ -118,9 +118,9 @@ def _wandb_media(media: Any, path: Path) -> Any:
     if path.suffix == ".txt":
         return wandb.Html(f"<pre>{html.escape(path.read_text(encoding='utf-8'))}</pre>", data_is_not_path=True)
     if isinstance(media, Mesh):  # it shows OBJ, not PLY
-        lines = ["v {} {} {}".format(*vertex) for vertex in media.vertices.tolist()]
         if media.faces is None:
-            return wandb.Object3D(media.vertices.detach().float().cpu().numpy())
+            return wandb.Object3D(on_host(media.vertices).float().numpy())
+        lines = ["v {} {} {}".format(*vertex) for vertex in media.vertices.tolist()]
         lines += ["f {} {} {}".format(*face) for face in (media.faces + 1).tolist()]
         return wandb.Object3D(io.StringIO("\n".join(lines)), file_type="obj")
     return wandb.Video(str(path), format="gif") if path.suffix == ".gif" else wandb.Image(str(path))
