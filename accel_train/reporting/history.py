@@ -47,6 +47,8 @@ class History:
         self._open_events(mark["events"])
 
     def _open_events(self, sizes: Mapping[str, int]) -> None:
+        if not own_files.recorded_in(self._folder, [layout.TENSORBOARD]):  # the list is lost, so they are set aside
+            own_files.claim(self._folder, [path for path in self._event_files() if path.name in sizes])
         self._board.mkdir(parents=True, exist_ok=True)
         found = {path.name: path.stat().st_size for path in self._event_files()}
         is_whole = all(found.get(name, -1) >= size for name, size in sizes.items())
@@ -67,7 +69,7 @@ class History:
                 self._add_scalars(record["step"], record)
 
     def _event_files(self) -> list[Path]:
-        return [path for path in self._board.iterdir() if EVENT_FILE.fullmatch(path.name)]
+        return [path for path in self._board.glob("*") if EVENT_FILE.fullmatch(path.name)]
 
     def add(self, step: int, metrics: Mapping[str, Any]) -> None:
         line = json.dumps(strict_json({"step": step, **metrics}), allow_nan=False).encode() + b"\n"
