@@ -1,14 +1,15 @@
 import csv
+import signal
 from dataclasses import dataclass
 
 import pytest
 import torch
 from launching import Job, assert_same_run, checkpoints, curve, fit, records, results, steps, train, weights
 from safetensors.torch import load_file
-from tasks import Measured, Net, Regression, make_points
+from tasks import Measured, Net, Regression, make_points, task_with
 from test_resuming import contents
 
-from accel_train import UserError
+from accel_train import Interrupted, UserError
 
 
 def errors_of(state, count, seed):
@@ -154,3 +155,29 @@ def test_out_may_hold_the_time(tmp_path):
 
 def test_buffer_that_evaluation_carries_from_batch_to_batch_is_named_on_two_processes(out):
     assert "Evaluation changes centre" in Job("Centring", out, "--steps 2", processes=2).succeed().output
+
+
+def test_eval_only_refuses_a_count_under_a_misspelt_name(out, other):
+    train("Regression", out, "--steps 1")
+    task = task_with(counts=lambda self, batch: {"mes": batch["mask"].sum()})
+    with pytest.raises(UserError, match="So mse would count by samples"):
+        fit(task, other, eval_only=True, init_from=out)
+
+
+def test_derivative_that_fails_with_gradients_too_keeps_its_own_error(out):
+    task = task_with(metrics=lambda self, model, batch: batch["x"].sum().backward())
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        fit(task, out, steps=1)
+
+
+def test_signal_ends_the_pictures_after_the_current_batch(out):
+    sizes = []
+
+    def visualize(self, model, batch):
+        sizes.append(len(batch["x"]))
+        signal.raise_signal(signal.SIGUSR1)
+        return {}
+
+    with pytest.raises(Interrupted):
+        fit(task_with(visualize=visualize), out, steps=1, eval={"batch_size": 2}, media={"samples": 6})
+    assert sizes == [2]

@@ -1,5 +1,7 @@
+import errno
 import json
 import os
+import shutil
 import threading
 import time
 from dataclasses import dataclass
@@ -7,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 from accelerate import Accelerator
-from launching import assert_same_run, checkpoints, curve, fit, results, steps, train, weights
+from launching import assert_close, assert_same_run, checkpoints, curve, fit, results, steps, train, weights
 from tasks import Net, Regression
 
 from accel_train import UserError
@@ -156,3 +158,26 @@ def test_no_file_of_a_run_holds_the_environment_or_a_credential(out, monkeypatch
     assert results(fit(Private(), out, steps=4))["step"] == 4
     assert not [path for path in out.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
     assert "<pad>" in (out / "config.yaml").read_text()
+
+
+def test_full_disk_in_accelerates_own_save_leaves_only_whole_checkpoints(out, monkeypatch):
+    def fill(_, folder):
+        os.makedirs(folder)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    train("Regression", out, "--steps 4", stop_at=2)
+    monkeypatch.setattr(Accelerator, "save_state", fill)
+    with pytest.raises(UserError, match="step-00000004 could not be written: No space left on device"):
+        train("Regression", out, "--steps 4")
+    assert checkpoints(out) == [2]
+    assert not list(out.glob("checkpoints/.*"))
+
+
+def test_run_whose_folder_is_deleted_saves_in_a_new_one_and_resumes_from_there(out, other):
+    flags = "--steps 6 --checkpoint.every 3"
+    with pytest.raises(UserError, match=r"moved or deleted while the run trained\. Step 3 is saved in a new folder"):
+        for step in steps("Regression", out, flags):
+            if step.step == 1:
+                shutil.rmtree(out)
+    assert [step.step for step in steps("Regression", out, flags)] == [4, 5, 6]
+    assert_close(out, train("Regression", other, flags), tolerance=0)

@@ -10,6 +10,7 @@ from tasks import Regression
 
 import accel_train
 from accel_train import UserError
+from accel_train.storage.forks import parent_settings
 
 PARENT = "--steps 8 --optim.lr 0.05 --freeze body --task.dropout 0.1 --checkpoint.every 4 --note parent"
 
@@ -49,3 +50,22 @@ def test_fork_with_another_field_follows_what_the_task_derives_from_it(out, othe
     config = accel_train.configure(RateByDropout(dropout=0.25), out=other, resume=checkpoint)
     assert config.optim.lr == 0.26
     assert config.optim.clip == 3.0
+
+
+def test_fork_takes_what_its_checkpoint_leaves_out_from_the_parents_start(out, other, tmp_path):
+    start = train("Regression", tmp_path / "start", "--steps 1 --seed 3")
+    train("Regression", out, f"{PARENT} --init-from {start} --checkpoint.leave-out-frozen")
+    assert_close(train("Regression", other, f"--resume {out}/checkpoints/step-00000004"), out, tolerance=0)
+
+
+@pytest.mark.parametrize("given", [".", "checkpoints/step-00000005"])
+def test_path_that_is_no_checkpoint_is_answered_with_those_nearby(out, other, checkpoint, given):
+    with pytest.raises(UserError, match=r"is not a checkpoint.*step-00000004 or step-00000008"):
+        train("Regression", other, f"--resume {out / given}")
+
+
+def test_checkpoint_of_a_phase_gives_no_settings_away_from_its_run(out, tmp_path):
+    train("Regression", out, "--phases a steps=2 b steps=2", stop_at=1)
+    [checkpoint] = out.glob("phases/a/checkpoints/step-*")
+    assert parent_settings(checkpoint, None).settings["phases"].keys() == {"a", "b"}
+    assert parent_settings(shutil.copytree(checkpoint, tmp_path / "a/b/c/d"), None) is None

@@ -17,6 +17,7 @@ from tasks import Regression
 from accel_train import UserError
 from accel_train.commands.report import report
 from accel_train.reporting.charts import Marks, thinned
+from accel_train.reporting.run_summary import read_run
 
 
 @dataclass
@@ -168,3 +169,47 @@ def test_report_holds_no_credential_or_private_path_from_a_log_or_a_key(tmp_path
     page = (tmp_path / "page.html").read_text().replace("<wbr>", "")
     assert "a.ply is not at" in page
     assert not re.findall("hunter2|alice|My Data", page)
+
+
+def test_latex_shows_a_variant_with_one_failed_seed_as_nan_and_a_missing_score_as_a_dash(tmp_path):
+    for seed, error in enumerate([0.5, math.nan]):
+        run = fit(Scripted(errors=(error,)), tmp_path / "runs" / str(seed), steps=1, seed=seed)
+        settings = yaml.safe_load((run / "config.yaml").read_text())
+        settings["task"]["errors"] = []  # so that they differ in their seed alone
+        (run / "config.yaml").write_text(yaml.safe_dump(settings))
+    fit(Regression(), tmp_path / "runs" / "plain", steps=1)
+    report((tmp_path / "runs",), tmp_path / "table.tex")
+    assert r" & 2 & NaN & -- & -- \\" in (tmp_path / "table.tex").read_text()
+
+
+def test_variants_that_differ_only_in_a_private_path_are_named_by_their_runs(tmp_path):
+    for name in ("first", "second"):
+        fit(Scripted(errors=(1,), label=str(tmp_path / name / "data")), tmp_path / "runs" / name, steps=1)
+    report((tmp_path / "runs",), tmp_path / "table.csv")
+    names = [row["variant"] for row in csv.DictReader((tmp_path / "table.csv").open())]
+    assert [name.rpartition(" ")[2] for name in names] == ["(first)", "(second)"]
+    assert str(tmp_path) not in "".join(names)
+
+
+@pytest.mark.parametrize(("baseline", "lines"), [(2.5, 1), (100, 0)])
+def test_baseline_is_always_named_and_drawn_only_near_the_curve(line_chart, baseline, lines):
+    chart = line_chart("val/score", [[(1, 1.0), (2, 2.0)]], Marks(baseline=baseline))
+    assert f"baseline {baseline}" in chart
+    assert chart.count("stroke-dasharray") == lines
+
+
+def test_long_run_is_read_with_its_spike_and_its_first_warnings(out):
+    fit(Regression(), out, steps=1)
+    lines = [json.dumps({"step": step, "train/loss": 9 if step == 700 else 1}) for step in range(13_000)]
+    (out / "metrics.jsonl").write_text("\n".join([*lines, ""]))
+    (out / "logs" / "process-0.log").write_text("".join(f"date time WARNING number {n}\n" for n in range(11)))
+    summary = read_run(out, "run")
+    assert len(summary.curves["train/loss"]) < 2000
+    assert (700, 9) in summary.curves["train/loss"]
+    assert summary.warnings == [*(f"number {n}" for n in range(8)), "logs/process-0.log has 3 more."]
+
+
+def test_page_that_cannot_be_drawn_does_not_cost_the_results(out, monkeypatch, capsys):
+    monkeypatch.setattr("accel_train.reporting.results.report_of", lambda _: 1 / 0)
+    assert results(fit(Regression(), out, steps=1))["step"] == 1
+    assert "there is no report.html: ZeroDivisionError" in capsys.readouterr().err

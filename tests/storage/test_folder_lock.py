@@ -1,9 +1,13 @@
 """Two launches never mix in one folder, also where the file system has no locks."""
 
+import errno
 import signal
 
 import pytest
 from launching import Job, assert_same_run, checkpoints, train
+
+from accel_train import UserError
+from accel_train.storage.folder_lock import FolderLock
 
 WITHOUT_LOCKS = """
 import errno, fcntl, os, socket
@@ -57,3 +61,13 @@ def test_launch_that_stood_still_writes_no_checkpoint_over_the_one_that_took_ove
     first.family()[0].send_signal(signal.SIGCONT)
     first.fail()
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and path.suffix != ".log"} == finished
+
+
+def test_lock_that_the_kernel_refuses_names_its_owner(tmp_path, monkeypatch):
+    def held(*_):
+        raise OSError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    monkeypatch.setattr("fcntl.lockf", held)
+    (tmp_path / ".lock").write_text("process 7 on node-1")
+    with pytest.raises(UserError, match=r"in use by another launch \(process 7 on node-1\)"):
+        FolderLock(tmp_path).acquire()

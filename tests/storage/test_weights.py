@@ -14,6 +14,8 @@ from test_checkpointing import Payload
 from torch import nn
 
 from accel_train import UserError, configure, load_model, run
+from accel_train.storage.weight_sources import fingerprint
+from accel_train.storage.weights import write_tensors
 
 NO_TRAINING = "--steps 1 --optim.lr 0 --seed 9"
 
@@ -159,3 +161,24 @@ def test_eval_weights_chooses_in_a_foreign_checkpoint_with_an_ema(tmp_path, key)
         assert results(train("Regression", tmp_path / name, f"{flags} {name}"))["val/mse"] == score
     both = results(train("Regression", tmp_path / "both", f"{flags} both"))
     assert (both["val/mse"], both["val/raw/mse"]) == (scores["average"], scores["raw"])
+
+
+def test_fingerprint_of_a_large_tensor_reaches_its_end_and_ignores_the_format(tmp_path):
+    state = {"table": torch.arange(2.0**18)}
+    torch.save(state, tmp_path / "same.pt")
+    safetensors.torch.save_file(state, tmp_path / "same.safetensors")
+    state["table"][-(2**13) :] = 0
+    torch.save(state, tmp_path / "other.pt")
+    assert fingerprint(tmp_path / "same.pt") == fingerprint(tmp_path / "same.safetensors")
+    assert fingerprint(tmp_path / "same.pt") != fingerprint(tmp_path / "other.pt")
+
+
+def test_failed_write_is_the_operating_systems_error(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        write_tensors({"bias": torch.zeros(1)}, tmp_path / "gone" / "model.safetensors")
+
+
+def test_checkpoint_is_evaluated_with_its_own_settings(out, other):
+    train("Regression", out, "--steps 2 --task.width 4")
+    train("Regression", other, f"--eval-only --init-from {out}/checkpoints/step-00000002")
+    assert results(other)["val/mse"] == results(out)["val/mse"]
