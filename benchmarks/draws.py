@@ -1,6 +1,8 @@
 """Draw tasks and settings at random, and hold each run to the laws of tests/generated.
 
 python benchmarks/draws.py --count 2000
+
+With TMPDIR=/dev/shm, its many checkpoints do not wait for a disk.
 """
 
 import gc
@@ -21,6 +23,7 @@ os.environ.update(ACCELERATE_USE_CPU="true", OMP_NUM_THREADS="1", TORCHINDUCTOR_
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from generated.drawing import Draw, draw
 from generated.laws import hold_to_the_laws
+from launching import skip_charts
 
 
 def drawn_from(seed: int) -> Draw:
@@ -45,7 +48,7 @@ def main(count: int = 2000, first_seed: int = 0, workers: int = 2, only: str | N
     """`only` is one draw, in the words that a failure prints."""
     draws = [Draw.of(only)] if only else [drawn_from(seed) for seed in range(first_seed, first_seed + count)]
     tally, began = Counter(), time.monotonic()
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), skip_charts) as pool:
         for done, (drawn, outcome) in enumerate(zip(draws, pool.map(outcome_of, draws), strict=True), start=1):
             tally.update(
                 [

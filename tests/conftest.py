@@ -41,6 +41,13 @@ def line_chart():
     return real
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _without_flushing():
+    from launching import skip_flushing
+
+    skip_flushing()
+
+
 @pytest.fixture
 def with_charts(line_chart, monkeypatch):
     monkeypatch.setattr("accel_train.reporting.charts.line_chart", line_chart)

@@ -76,6 +76,11 @@ def skip_charts():
     charts.line_chart = lambda title, *_: f"<figcaption>{html.escape(title)}</figcaption>"
 
 
+def skip_flushing():
+    """Only a power cut loses what is not flushed. The descriptor is still checked."""
+    os.fsync = os.fstat
+
+
 def _run_script(arguments, environment, log, folder, file_limit):
     gc.freeze()  # a full collection would copy every page of the server's imports
     os.setsid()
@@ -84,6 +89,7 @@ def _run_script(arguments, environment, log, folder, file_limit):
     os.environ.update(environment)
     torch.set_num_threads(1)
     skip_charts()
+    skip_flushing()
     if "STAND_IN" in environment:
         stand_in.install()
     with open(log, "ab") as file:

@@ -1,8 +1,10 @@
 """Settings in layers: the toolkit's defaults, the task's, a config file, flags. And the config file itself."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +128,11 @@ def to_yaml(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
 
 
+@lru_cache(maxsize=4)  # a launch in phases reads the same file for each one's weights
+def _parsed(data: bytes) -> Any:
+    return yaml.load(data, SettingsLoader)  # from bytes, so that YAML sees a byte-order mark
+
+
 def read_config_file(path: Path) -> dict[str, Any]:
     return read_config_file_and_kind(path)[0]
 
@@ -135,7 +142,7 @@ def read_config_file_and_kind(path: Path) -> tuple[dict[str, Any], bool]:
     try:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise UserError(f"{path} is over 1 MiB, the limit for a config file. Is it the right file?")
-        settings = yaml.load(path.read_bytes(), SettingsLoader)  # from bytes, so that YAML sees a byte-order mark
+        settings = copy.deepcopy(_parsed(path.read_bytes()))
     except OSError as error:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from None
     except yaml.YAMLError as error:
