@@ -3,13 +3,15 @@ import math
 
 import pytest
 import torch
-from launching import ROOT, train
+from launching import ROOT, free_port, train
 
 from accel_train import UserError
 from accel_train.commands.render import render
+from accel_train.commands.view import _status
 from accel_train.recipes.scenes.orbit import Orbit
 from accel_train.viewing.paths import along
 from accel_train.viewing.scenes import framed, load_scene, render_layers, viewpoints_of
+from accel_train.viewing.viewer import Viewer
 
 LIT = f"{ROOT}/tests/growing_tasks.py:Lit"
 ORBIT = Orbit([0.0, 0, 0], [0.0, 0, 1], [3.0, 0, 0], 2 * math.pi, 1, 1).viewpoints()
@@ -65,3 +67,18 @@ def test_video_of_a_checkpoint_goes_into_the_run_folder(out):
     train(LIT, out, "--steps 2")
     render(out / "checkpoints" / "step-00000002", seconds=1, fps=2, task=LIT)
     assert [path.relative_to(out).as_posix() for path in out.rglob("*.mp4")] == ["orbit-step-00000002.mp4"]
+
+
+def test_status_of_a_single_file_says_nothing_of_a_run(out, tmp_path):
+    assert _status(train(LIT, out, "--steps 2") / "model.safetensors") == "Step 2"
+    (ply := tmp_path / "point_cloud.ply").write_text("ply\n")
+    assert _status(ply) == "point_cloud.ply"
+
+
+def test_page_is_told_when_the_run_fails(out, monkeypatch):
+    said = []
+    monkeypatch.setattr(Viewer, "say_goodbye", lambda _, status: said.append(status))
+    monkeypatch.setenv("FAULT", "step 2 raise")
+    with pytest.raises(ZeroDivisionError):
+        train(LIT, out, f"--view --viewer.port {free_port()} --checkpoint.never")
+    assert said == ["Failed after step 2, not saved: see the terminal"]
