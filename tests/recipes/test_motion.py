@@ -284,3 +284,8 @@ def test_clips_shorter_than_the_window_are_left_out_with_a_warning(tmp_path, cap
     task.build_data()
     assert f"1 clips, such as {short}, have under 16 frames" in caplog.text
     assert short not in dict(task.rest.clips)
+
+
+def test_training_windows_get_no_picture(folder):
+    task = Motion(data=folder, window=16)
+    assert task.visualize(None, task.build_data().train.__getitems__([0])) == {}

@@ -1,5 +1,6 @@
 """`accel-train poses`, on pictures of a textured room whose cameras are known."""
 
+import inspect
 import math
 import shutil
 from pathlib import Path
@@ -131,9 +132,9 @@ def test_commands_write_over_no_file_and_through_no_link(tmp_path, command, out,
         path.symlink_to(tmp_path / "absent")
     else:
         path.write_text("mine")
-    sources = [tmp_path] if command is poses else [tmp_path, tmp_path]
+    sources = [str(tmp_path)] * (1 if command is poses else 2)
     with pytest.raises(UserError, match=r"exists\. Choose"):
-        command(*sources, out=tmp_path / out)
+        inspect.getmodule(command).main([*sources, "--out", str(tmp_path / out)])
 
 
 def test_capture_that_gives_nothing_leaves_nothing(tmp_path):

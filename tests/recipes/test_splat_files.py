@@ -2,6 +2,7 @@
 
 import gzip
 import struct
+import sys
 
 import av
 import numpy as np
@@ -20,6 +21,7 @@ from accel_train.recipes.splat import Splat
 from accel_train.recipes.splat.model import Splats
 from accel_train.recipes.splat.ply import read_splats, write_splats
 from accel_train.recipes.splat.spz import DISTANCE, write_spz
+from accel_train.recipes.splat.start import info_without_photos
 
 SHORT = "--task.turntable-frames 0 --media.samples 0"
 
@@ -154,3 +156,12 @@ def test_compressed_ply_is_refused_as_such(tmp_path):
     plyfile.PlyData(elements).write(tmp_path / "a.ply")
     with pytest.raises(UserError, match="compressed PLY"):
         read_splats(tmp_path / "a.ply")
+
+
+def test_export_without_the_converter_warns_and_still_writes_the_ply(tmp_path, monkeypatch, caplog):
+    task = Splat(turntable_frames=0)
+    task.data_info = info_without_photos(torch.rand(10, 3), up=None)
+    monkeypatch.setitem(sys.modules, "gaussforge", None)
+    task.export_files(model := task.build_model(), tmp_path)
+    assert "There is no splats.spz" in caplog.text
+    assert len(read_splats(tmp_path / "splats.ply").splats.means) == len(model)

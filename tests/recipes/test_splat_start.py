@@ -10,7 +10,7 @@ from accel_train.recipes.scenes.bounds import Bounds
 from accel_train.recipes.scenes.cameras import Camera
 from accel_train.recipes.scenes.views import View
 from accel_train.recipes.splat import Splat
-from accel_train.recipes.splat.data import undistorted
+from accel_train.recipes.splat.data import Photo, undistorted
 from accel_train.recipes.splat.densification import densify
 from accel_train.recipes.splat.model import Splats
 from accel_train.recipes.splat.start import empty_balls, first_points, round_splats
@@ -56,3 +56,7 @@ def test_no_masked_colour_is_left_in_an_undistorted_photo():
     )
     assert view.mask[:, :29].all()
     assert view.rgba[view.mask].min() > 240
+
+
+def test_photo_has_the_name_of_its_file():
+    assert Photo(0, dataclasses.replace(VIEW, name="left/0.png")).name == "left/0.png"
