@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from accel_train.base.batches import leaves_of
 from accel_train.base.torch_private import buffers_of, copy_all, is_persistent
 from accel_train.model.flat_model import FlatModel
 from accel_train.task import Task, defines
@@ -59,10 +60,15 @@ class BufferRollback:
     def has_task_changed(self) -> bool:
         if not self._task:
             return False
+        now, kept = self._task.state_dict(), self._task_state
         try:
-            torch.testing.assert_close(self._task.state_dict(), self._task_state, rtol=0, atol=0, equal_nan=True)
+            torch.testing.assert_close(now, kept, rtol=0, atol=0, equal_nan=True)
         except TypeError:  # it holds strings
-            return repr(self._task.state_dict()) != repr(self._task_state)
+            if repr(now) != repr(kept):
+                return True
+            # A tensor's repr rounds, and leaves out the middle of a long one.
+            pairs = zip(leaves_of(now), leaves_of(kept), strict=True)
+            return not all(_is_same(own, was) for own, was in pairs if isinstance(was, Tensor))
         except (AssertionError, ValueError):
             return True
         return False
