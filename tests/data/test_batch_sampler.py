@@ -209,3 +209,20 @@ def test_data_seed_keeps_the_split_for_every_seed(tmp_path):
     fit(second, tmp_path / "second", steps=1, seed=4, data={"seed": 3})
     fit(third, tmp_path / "third", steps=1, seed=4)
     assert first.held_out == second.held_out != third.held_out
+
+
+def test_long_listing_is_announced_and_epochs_that_were_dropped_are_listed_again(out, monkeypatch, capsys):
+    monkeypatch.setattr("accel_train.data.batch_lists.MAX_KEPT_INDICES", 1)
+    listed, seen = [], []
+
+    class OnePerEpoch:
+        def set_epoch(self, epoch):
+            listed.append(epoch)
+
+        def __iter__(self):
+            return iter([[listed[-1]]])
+
+    fit(sampling(OnePerEpoch(), **watched(seen)), out, epochs=8)
+    assert "Listing 8 epochs of the batch sampler" in capsys.readouterr().out
+    assert listed.count(3) > 1
+    assert [indices for _, indices in seen] == [[epoch] for epoch in range(8)]

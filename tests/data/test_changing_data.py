@@ -90,7 +90,7 @@ def test_change_outside_the_dataset_is_found_saved_and_refused(out, monkeypatch)
 def test_before_step_that_leaves_the_data_alone_keeps_its_workers(out, monkeypatch, capsys):
     monkeypatch.setattr(Curriculum, "change", lambda *_: None)
     fit(Curriculum(), out, workers=1, steps=70)
-    assert "without them" not in capsys.readouterr().err
+    assert "without them" not in capsys.readouterr().out
 
 
 def test_set_that_grows_is_refused(out, monkeypatch):
@@ -105,3 +105,24 @@ def test_sample_weights_that_change_are_refused(out, monkeypatch):
     monkeypatch.setattr(Curriculum, "change", lambda *_: weights[:8].zero_())
     with pytest.raises(UserError, match=r"changed Data\.sample_weights"):
         fit(Curriculum(), out)
+
+
+def test_step_trains_on_what_before_step_left_in_a_module_of_the_dataset(out, monkeypatch):
+    monkeypatch.setitem(
+        STORES,
+        "module",
+        (lambda: nn.ParameterList([torch.zeros(1)]).requires_grad_(False), lambda held, level: held[0].fill_(level)),
+    )
+    fit(Curriculum("module"), out, workers=1)
+    assert list(curve(out, "train/level").values()) == [0, 0, 2, 3, 4, 5]
+
+
+def test_evaluation_sees_what_before_step_left_in_its_set(out, monkeypatch, capsys):
+    def build_data(task):
+        task.levels = Levels(torch.zeros(1))
+        return Data(torch.zeros(16, 1), task.levels)
+
+    monkeypatch.setattr(Curriculum, "build_data", build_data)
+    fit(Curriculum(), out, workers=1, eval={"every": 2})
+    assert list(curve(out, "val/level").values()) == [0, 3, 5]
+    assert "Training has changed val.held, so evaluation loads without workers" in capsys.readouterr().out

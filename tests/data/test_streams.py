@@ -1,10 +1,12 @@
 """Streams that split themselves, and those that know their own position."""
 
+import sys
 from pathlib import Path
 
 import pytest
-from launching import Job, assert_close, assert_same_run, results, train
-from stream_tasks import COUNT, written_down
+from launching import Job, assert_close, assert_same_run, fit, results, train
+from stream_tasks import COUNT, Numbers, OneShard, OwnShuffle, Placed, Unsplit, sample, written_down
+from torch.utils.data import get_worker_info
 
 from accel_train import UserError
 
@@ -80,3 +82,42 @@ def test_resume_says_if_the_stream_gives_other_samples_when_it_is_read_again(out
     flags = f"--task.stream {stream} --steps 20"
     train(TASK, out, flags, stop_at=17)
     assert ("does not reproduce" not in Job(TASK, out, flags).succeed().output) == is_reproduced
+
+
+def test_state_that_no_checkpoint_can_hold_is_passed_over(out, other, monkeypatch):
+    monkeypatch.setattr(Placed, "state_dict", lambda _: {"file": sys.stdin})
+    fit(Numbers("Placed"), out, steps=8, stop_at=5)
+    assert_close(fit(Numbers("Placed"), out, steps=8), fit(Numbers("Placed"), other, steps=8), tolerance=0)
+
+
+def test_resume_says_if_the_stream_has_become_shorter(out, monkeypatch, capsys):
+    fit(Numbers("Unsplit"), out, steps=10, stop_at=8)
+    monkeypatch.setattr(Unsplit, "numbers", lambda _: range(20))
+    fit(Numbers("Unsplit"), out, steps=10)
+    assert "read again, the stream gives other samples" in capsys.readouterr().err
+
+
+def test_reader_that_fails_for_lack_of_a_shard_is_quoted(out, monkeypatch):
+    def numbers(stream):
+        if get_worker_info().id:
+            raise ValueError("fewer shards than workers")
+        return range(stream.count)
+
+    monkeypatch.setattr(OneShard, "numbers", numbers)
+    with pytest.raises(UserError, match=r"1 of the 2 readers .* get no sample .*fewer shards than workers"):
+        fit(Numbers("OneShard", splits_itself=True), out, steps=4, workers=2)
+
+
+def test_stream_with_its_own_shuffle_gives_each_sample_once_if_the_run_shards_it(out, seen, monkeypatch):
+    def shard(stream, num_shards, index):
+        return list(map(sample, range(index, stream.count, num_shards)))
+
+    monkeypatch.setattr(OwnShuffle, "shard", shard, raising=False)
+    fit(Numbers("OwnShuffle"), out, steps=12, workers=2)
+    assert written_down(seen, "trained") == list(range(COUNT))
+
+
+def test_resume_with_other_micro_batches_goes_on_at_the_same_sample(out, seen):
+    fit(Numbers("Placed"), out, steps=12, stop_at=5)
+    fit(Numbers("Placed"), out, steps=12, micro_batch_size=2)
+    assert written_down(seen, "trained") == list(range(COUNT))

@@ -183,3 +183,23 @@ def test_recurrent_layer_is_filled_and_a_frozen_part_must_get_values(out, other)
 def test_backward_pass_in_a_metric_leaves_training_alone(out, other):
     train(f"{LARGE}:Uneven", out, f"{FLAGS} --task.takes-derivatives")
     assert_close(out, train(f"{LARGE}:Uneven", other, FLAGS), tolerance=0)
+
+
+class SelfInitialising(nn.Linear):
+    """Its `_init_weights` takes no module."""
+
+    rows = slice(None)
+
+    def reset_parameters(self):
+        pass
+
+    def _init_weights(self):
+        nn.init.constant_(self.weight[self.rows], 3)
+
+
+def test_models_own_init_weights_fills_it_and_must_leave_out_no_row(out, other, monkeypatch):
+    task = on_meta(lambda: SelfInitialising(4, 2, bias=False))
+    assert weights(fit(task, out, steps=1, optim={"lr": 0}))["weight"].tolist() == [[3] * 4] * 2
+    monkeypatch.setattr(SelfInitialising, "rows", slice(1))
+    with pytest.raises(UserError, match="left weight on the meta device"):
+        fit(task, other, steps=1)

@@ -256,3 +256,10 @@ def test_weights_of_a_part_find_their_module_and_plain_data_beside_them_is_no_ob
     torch.save({"model": body, "classes": np.array(["cat", "dog"]), "epoch": np.int64(3)}, tmp_path / "body.pth")
     train("Regression", out, f"--steps 1 --optim.lr 0 --init-from {tmp_path}/body.pth --no-init-strict")
     assert torch.equal(weights(out)["body.0.weight"], body["0.weight"])
+
+
+def test_adapters_folder_does_not_fit_a_model_without_an_adapter(tmp_path, out):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    save_file({"head.lora_A.weight": torch.ones(2, 16)}, file := tmp_path / "adapter_model.safetensors")
+    with pytest.raises(UserError, match=r"(?s)do not fit the model.*head\.lora_A"):
+        train("Regression", out, f"--init-from {file}")

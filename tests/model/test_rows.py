@@ -99,3 +99,11 @@ def test_growth_survives_a_kill_and_is_the_same_on_two_processes(out, other, tmp
 def test_growth_has_the_same_bits_on_two_processes_with_exact_sums(out, other):
     Job(TASK, out, f"{FLAGS} --distributed.exact-sum", processes=2).succeed()
     assert_close(out, train(TASK, other, f"{FLAGS} --distributed.exact-sum"), tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "added", "message"), [((), None, r"has \(\)\.$"), ((4, 3), torch.ones(1, 2), r"and `added` \(1, 2\)")]
+)
+def test_rows_of_another_shape_are_refused(shape, added, message):
+    with pytest.raises(UserError, match=message):
+        with_rows(nn.Parameter(torch.ones(shape)), added=added)
