@@ -26,6 +26,11 @@ _wakeup: list[int] = []
 log = logging.getLogger(__name__)
 
 
+def _is_main_thread() -> bool:
+    """No other may set a handler."""
+    return threading.current_thread() is threading.main_thread()
+
+
 def _handle(number: int, frame: FrameType | None) -> None:
     if not _listening:  # the last run was closed in a thread, which cannot put handlers back
         signal.signal(number, _callers_handlers.pop(number) or signal.SIG_DFL)
@@ -45,8 +50,7 @@ def held_for_fork() -> Iterator[None]:
     fork, would be swallowed, and leave logging's lock held for ever.
     """
     arrived: list[int] = []
-    is_main_thread = threading.current_thread() is threading.main_thread()
-    taken = [number for number in STOP_SIGNALS if is_main_thread and signal.getsignal(number) is _handle]
+    taken = [number for number in STOP_SIGNALS if _is_main_thread() and signal.getsignal(number) is _handle]
     for number in taken:
         signal.signal(number, lambda number, _: arrived.append(number))
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -103,9 +107,9 @@ class StopSignals:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        is_main_thread, closed = threading.current_thread() is threading.main_thread(), threading.Event()
+        closed = threading.Event()
         _listening.append(self)
-        if is_main_thread:
+        if _is_main_thread():
             _take_signals()
         if launcher.is_launched():
             threading.Thread(target=self._watch_launcher, args=(closed,), daemon=True).start()
@@ -113,7 +117,7 @@ class StopSignals:
             yield
         finally:
             closed.set()
-            if is_main_thread and _listening == [self]:
+            if _is_main_thread() and _listening == [self]:  # a generator may end in another thread than it began in
                 _give_signals_back()
             _listening.remove(self)
 
@@ -122,7 +126,7 @@ class StopSignals:
         if len(sys.modules) == self._modules and time.monotonic() < self._next_look:
             return
         self._modules, self._next_look = len(sys.modules), time.monotonic() + 1
-        if threading.current_thread() is not threading.main_thread():
+        if not _is_main_thread():
             return
         for number in list(_callers_handlers):
             other = signal.getsignal(number)

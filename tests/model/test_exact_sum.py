@@ -31,6 +31,12 @@ def test_same_bits_across_resumes_on_other_counts(out, on_one):
     assert_close(train(EXACT, out, flags), on_one, tolerance=0)
 
 
+def test_same_bits_with_several_buckets(out, other):
+    flags = "--steps 2 --micro-batches 4 --task.width 600 --distributed.bucket-mb 1 --distributed.exact-sum"
+    Job("Regression", out, flags, processes=2).succeed()
+    assert_close(out, train("Regression", other, flags), tolerance=0)
+
+
 def test_it_is_the_plain_sum_which_itself_rounds_differently_when_split(out, other, on_one):
     assert_close(train(EXACT, out, FLAGS), on_one)
     Job(EXACT, other, FLAGS, 2).succeed()

@@ -108,6 +108,7 @@ def test_sharded_checkpoint_resumes_on_other_process_counts(out, unsharded):
         ("Growing", "--distributed.shard", "replaces a parameter (grid)"),
         ("Masked", "--distributed.shard --micro-batch-size 1", "count of 0"),
         ("Regression", "--distributed.shard --precision fp16", "--precision fp16"),
+        ("Regression", "--distributed.shard --distributed.shard-modules Liner", "'Liner'"),
         ("Regression", "--distributed.sync-batch-norm", "needs GPUs"),
     ],
 )
@@ -121,3 +122,16 @@ def test_evaluation_leaves_a_sharded_bf16_run_as_it_is(out, other):
     Job("Measured", out, f"{flags} --eval.every 3", processes=2).succeed()
     Job("Measured", other, flags, processes=2).succeed()
     assert_close(out, other, tolerance=0)
+
+
+def test_large_layers_that_are_sharded_by_their_class_train_as_whole_ones(out, other):
+    flags = "--steps 2 --micro-batches 2 --task.width 1100 --optim.name sgd"
+    Job("Regression", out, f"{flags} --distributed.shard --distributed.shard-modules Linear", processes=2).succeed()
+    assert_close(out, train("Regression", other, flags))
+
+
+def test_refusal_that_the_first_process_finds_is_printed_once(out):
+    train("Regression", out, "--steps 2 --phases a steps=1 b steps=1")
+    output = Job("Regression", out, "--steps 2", processes=2).fail().output
+    assert output.count("holds a run in phases") == 1
+    assert "Traceback" not in output
