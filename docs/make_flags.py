@@ -14,7 +14,7 @@ Written from the dataclasses by `make docs`. A task may have other defaults, whi
 
 Settings apply in this order, later ones overriding earlier ones: these defaults, the task's `default_settings`, each
 `--config FILE`, the flags. A config file, like a run's `config.yaml`, is YAML of up to 1 MiB with the same keys,
-nested; `recipe` names the task, and `task` holds its fields.
+nested, with `-` or `_`; `recipe` names the task, and `task` holds its fields.
 
 Each flag is shown with its default, unless that is `None`, empty or off. `None` turns a setting off, and a switch has a
 `no-` form, like `--no-init-strict` or `--eval.no-at-start`. Flags that take names with values add to earlier settings.

@@ -1,4 +1,4 @@
-"""The `multiview` recipe: cameras, depth and points from a few images, in one forward pass."""
+"""The `multiview` recipe: cameras, depth and points from a few images."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -43,7 +43,7 @@ class SceneTask(Task):
     test_every: int | None = field(default=None, kw_only=True)
     """Test on one view in so many, by name and from the first. The papers take 8."""
     masks: MaskUse = field(default="auto", kw_only=True)
-    """Black in a mask is left out (ignore), or is empty space (cut-out). auto: as the layout's own tool has it."""
+    """Black in a mask is left out (ignore), empty space (cut-out) or unused (off). auto: as the layout's tool does."""
     region: tuple[float, float, float, float] | None = field(default=None, kw_only=True)
     """The subject's centre x y z and its radius. None: as the files state it, or else found from the views."""
 
