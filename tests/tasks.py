@@ -121,6 +121,15 @@ class Measured(Regression):
 
 
 @dataclass
+class Premade(Measured):
+    def __post_init__(self):
+        self.model = Net()
+
+    def build_model(self):
+        return self.model
+
+
+@dataclass
 class Masked(Regression):
     """Many samples have no valid value at all, so that small micro-batches are often empty."""
 

@@ -41,6 +41,12 @@ PAIRS = {
         "the trials would shard it for good",
         "Make it in build_model, or give a size",
     ),
+    "sharded export": Pair(
+        SHARDING,
+        "an export of a model that exists before build_model",
+        "the export needs a second, whole one",
+        "Make it in build_model, or return a copy",
+    ),
     "sharded columns": Pair(
         SHARDING,
         "parameters that are split other than along their first dimension, over all processes",

@@ -15,6 +15,7 @@ from torch import nn
 from accel_train.base import launcher
 from accel_train.base.errors import Interrupted, UserError
 from accel_train.base.files import unused_path
+from accel_train.base.refused_pairs import RefusedPair
 from accel_train.context import Run
 from accel_train.diagnostics.term_names import refuse_unused_weights
 from accel_train.evaluation.evaluator import ModelEvaluator
@@ -121,7 +122,14 @@ def with_whole_model(run: Run, model: nn.Module, weights: Path, use: Callable[[n
             run.peers.on_main(lambda: use(model))
     else:
         with torch.no_grad():
-            run.peers.on_main(lambda: use(load_model(weights, copy.copy(run.task))))
+            run.peers.on_main(lambda: use(_loaded_apart(run, model, weights)))
+
+
+def _loaded_apart(run: Run, sharded: nn.Module, weights: Path) -> nn.Module:
+    whole = load_model(weights, copy.copy(run.task))
+    if not set(whole.parameters()).isdisjoint(sharded.parameters()):
+        raise RefusedPair("sharded export", f"the weights are saved in {weights}")
+    return whole
 
 
 def collect_exports(

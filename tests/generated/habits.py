@@ -409,7 +409,7 @@ class MetaDevice:
             return super().build_model()
 
 
-@habit(slot="origin")
+@habit(slot="origin", refused="shard")
 class ExistingModel:
     """Made once, as in a notebook, and shared by all copies of the task."""
 

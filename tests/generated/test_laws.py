@@ -7,7 +7,8 @@ from generated.laws import hold_to_the_laws
 
 LAUNCHED = [
     *(draw(seed, "two") for seed in range(3)),
-    *(draw(seed, "stand-in") for seed in range(2)),
+    draw(0, "stand-in"),
+    Draw.of("stand-in Dropout AssignedBuffer Masks bf16 freeze recompute"),
     Draw.of("two shard Thawing ReferenceCopy Lookahead LinearLR RareBuffer ema recompute"),
     Draw.of("two BoundedEmbedding CountOverProcesses GrowthByRows GrowingCache Masks fp16 workers"),
     Draw.of("two exact-sum RareBuffer"),

@@ -109,6 +109,7 @@ def test_sharded_checkpoint_resumes_on_other_process_counts(out, unsharded):
         ("Masked", "--distributed.shard --micro-batch-size 1", "count of 0"),
         ("Regression", "--distributed.shard --precision fp16", "--precision fp16"),
         ("Regression", "--distributed.shard --distributed.shard-modules Liner", "'Liner'"),
+        ("Premade", "--distributed.shard --steps 2", "an export of a model that exists before build_model"),
         ("Regression", "--distributed.sync-batch-norm", "needs GPUs"),
     ],
 )

@@ -36,8 +36,24 @@ def install():
     torch._C._group_tensors_by_device_and_dtype = lambda *lists: {
         (group[0][0][0].device, dtype): group for (_, dtype), group in by_kind(*lists).items()
     }
+    _keep_rules_in_recomputation()
     kernels.Kernels().__enter__()
     calls.Calls().__enter__()
+
+
+def _keep_rules_in_recomputation():
+    """`backward` is a call itself, and torch suspends a mode within one. So a second pass would lack autocast."""
+    frame = torch.utils.checkpoint._CheckpointFrame
+    make = frame.__init__
+
+    def make_with_rules(self, recompute, *more, **options):
+        def with_rules(*arguments):
+            with calls.Calls():
+                return recompute(*arguments)
+
+        make(self, with_rules, *more, **options)
+
+    frame.__init__ = make_with_rules
 
 
 class _Stream(torch.cpu.Stream):
