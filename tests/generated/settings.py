@@ -77,7 +77,7 @@ SETTINGS = [
     neutral("all-used", "--distributed.no-find-unused-parameters", needs="two", senseless="Masks", weight=2),
     neutral("buckets", "--distributed.bucket-mb 1 --distributed.bucket-views", needs="two", weight=2),
     Choice("own-buffers", "--distributed.no-broadcast-buffers", needs="two", weight=2),
-    Choice("cuda", "--cuda.tf32 --cuda.cudnn-benchmark", needs="stand-in", weight=2),
+    Choice("cuda", "--cuda.tf32 --cuda.cudnn-benchmark", needs="stand-in", senseless="deterministic", weight=2),
 ]
 DEFAULTS = {"length": "--steps 12", "split": "--micro-batches 2", "optimizer": "--optim.lr 0.01"}
 """For a slot that a draw leaves empty."""
