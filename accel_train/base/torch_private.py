@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 AUTOGRAD_COMPILER = torch._functorch.config
 """The settings of torch.compile's autograd stage."""
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+"""On a CPU, `_foreach_add_` takes a list of these four times as fast as the number."""
 
 
 def members_of(module: nn.Module) -> list[Any]:
@@ -54,14 +56,14 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks) or "step" in vars(optimizer)
 
 
-def fused_adam(group: dict[str, Any], gradients: list[Any], states: list[dict[str, Any]], one: Tensor | int) -> None:
+def fused_adam(group: dict[str, Any], gradients: list[Any], states: list[dict[str, Any]]) -> None:
     """One step of Adam's fused kernel, on parameters of one device and dtype that all have a gradient and state."""
     means, squares, steps = map(list, zip(*map(itemgetter("exp_avg", "exp_avg_sq", "step"), states), strict=True))
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
     options = {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad")}
     beta1, beta2 = group["betas"]
     with torch.set_grad_enabled(False):
-        torch._foreach_add_(steps, one)
+        torch._foreach_add_(steps, [_ONE] * len(steps) if steps[0].is_cpu else 1)
         kernel(group["params"], gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, **options)
 
 

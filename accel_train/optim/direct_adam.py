@@ -5,8 +5,6 @@ from torch.nn import Parameter
 
 from accel_train.base.torch_private import fused_adam, has_step_hooks
 
-_ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a number would be wrapped once per tensor
-
 
 def step_directly(optimizer: torch.optim.Optimizer) -> bool:
     """Take the step that `optimizer.step()` would, to the same bits, or return False where it has more to do.
@@ -23,5 +21,5 @@ def step_directly(optimizer: torch.optim.Optimizer) -> bool:
     kinds = {(type(p), p.device, p.dtype) for p in parameters}
     if len(gradients) < len(parameters) or not all(states) or len(kinds) != 1 or type(parameters[0]) is not Parameter:
         return False
-    fused_adam(group, gradients, states, _ONE if parameters[0].is_cpu else 1)  # type: ignore[arg-type]
+    fused_adam(group, gradients, states)  # type: ignore[arg-type]
     return True
