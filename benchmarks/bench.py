@@ -129,7 +129,10 @@ def checkpoint_stall(rounds: int) -> None:
 
 def run_script(*command, leave=True):
     # Installed packages have their bytecode, so a checkout gets to keep its own too.
-    began, env = time.perf_counter(), os.environ | {"LEAVE_AT_FIRST_STEP": "yes" * leave, "PYTHONDONTWRITEBYTECODE": ""}
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    if leave:
+        env["LEAVE_AT_FIRST_STEP"] = "yes"
+    began = time.perf_counter()
     done = subprocess.run([sys.executable, *map(str, command)], env=env, check=True, stdout=subprocess.PIPE)
     return {"s": time.perf_counter() - began, "MB": int(done.stdout.split()[-1]) / 1000} if leave else {}
 
@@ -183,10 +186,12 @@ def bench(
 ) -> None:
     """Without `loops` or `works`, it takes all that suit the part."""
     have_run = []
-    for work in (works or ("mlp", "mlp-tensors", "transformer")) if "steps" in parts else ():
-        have_run.append(time_per_step(work, (15 if "mlp" in work else 3) * rounds, loops or list(LOOPS)))
-    for work in (works or ("mlp", "poser", "gpt2", "resnet")) if "gpu-steps" in parts else ():
-        have_run.append(time_per_step(work, 2 if IS_TOY else 4, loops or [*LOOPS, *ON_GPUS]))
+    if "steps" in parts:
+        for work in works or ("mlp", "mlp-tensors", "transformer"):
+            have_run.append(time_per_step(work, (15 if "mlp" in work else 3) * rounds, loops or list(LOOPS)))
+    if "gpu-steps" in parts:
+        for work in works or ("mlp", "poser", "gpt2", "resnet"):
+            have_run.append(time_per_step(work, 2 if IS_TOY else 4, loops or [*LOOPS, *ON_GPUS]))
     for part, function in {"processes": two_processes, "checkpoint": checkpoint_stall, "start": start_up}.items():
         if part in parts:
             function(rounds)

@@ -182,7 +182,8 @@ class Job:
     def wait_until(self, condition, seconds=120):
         deadline = time.monotonic() + seconds
         while not condition():
-            assert time.monotonic() < deadline and self.processes[0].poll() is None, self.output
+            assert time.monotonic() < deadline, self.output
+            assert self.processes[0].poll() is None, self.output
             time.sleep(0.01)
 
     def wait(self, seconds=240):

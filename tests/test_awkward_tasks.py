@@ -123,7 +123,8 @@ def test_metrics_may_be_lists_of_unequal_lengths_and_a_model_has_figures_of_its_
             return {"bias": model.head.bias.sum()}
 
     fit(Tokens(), out, steps=1, ema_decay=0.5)
-    assert results(out)["val/tokens"] == 666 and results(out)["val/bias"] == weights(out)["head.bias"].sum().item()
+    assert results(out)["val/tokens"] == 666
+    assert results(out)["val/bias"] == weights(out)["head.bias"].sum().item()
 
 
 @dataclass

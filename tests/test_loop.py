@@ -328,9 +328,11 @@ def test_accelerator_log_reaches_every_output_once_across_a_kill(tmp_path, out):
     train("Regression", out, FULL, 3, loop)
     train("Regression", out, f"{FULL} --checkpoint.never", 6, loop)  # as if killed after step 6
     train("Regression", out, FULL, loop=loop)
-    assert curve(out, "sparsity") == {step + 1: step / 8 for step in range(8)} and curve(out, "early") == {0: 1}
+    assert curve(out, "sparsity") == {step + 1: step / 8 for step in range(8)}
+    assert curve(out, "early") == {0: 1}
     assert [step for tag, step in board_events(out) if tag == "sizes/head"] == list(range(1, 9))
-    assert results(out)["sparsity"] == 7 / 8 and "early" not in results(out)
+    assert results(out)["sparsity"] == 7 / 8
+    assert "early" not in results(out)
     assert "sparsity" in (out / "report.html").read_text()
     assert (out / "media" / "word" / "step-00000008.txt").read_text() == "hello"
 
@@ -344,7 +346,8 @@ def test_run_records_its_loop_and_says_when_that_changes(tmp_path, out):
     assert notices_after(edited(tmp_path, halving), 1) == []
     assert notices_after(edited(tmp_path, halving, ("guard.begin()", "...\n# only a comment")), 2) == []
     [notice] = notices_after(None, 3)
-    assert "loop_1.py:train" in notice and "accel_train.loop.train" in notice
+    assert "loop_1.py:train" in notice
+    assert "accel_train.loop.train" in notice
     assert json.loads((out / "run.json").read_text())["launches"][-1]["loop"]["name"] == "accel_train.loop.train"
 
 
@@ -367,4 +370,5 @@ with accel_train.command() as (task, config):
 def test_break_ends_the_command_with_the_status_of_its_save(tmp_path, out, file_limit, status):
     (tmp_path / "breaks.py").write_text(BREAKS)
     job = Job("Regression", out, f"--task.width 512 --note {file_limit}", script=tmp_path / "breaks.py").wait()
-    assert job.status == status and ("Error: The checkpoint" in job.output) == (status == 1)
+    assert job.status == status
+    assert ("Error: The checkpoint" in job.output) == (status == 1)

@@ -36,7 +36,8 @@ def test_wheel_holds_every_module_and_writes_a_project_that_trains(tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wanted = {str(path.relative_to(source)) for path in (source / "accel_train").rglob("*") if path.is_file()}
-        assert wanted <= set(wheel.namelist()) and "accel_train/py.typed" in wanted
+        assert wanted <= set(wheel.namelist())
+        assert "accel_train/py.typed" in wanted
         wheel.extractall(tmp_path / "site")
     env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
     run(sys.executable, "-m", "accel_train", "new", "project", cwd=tmp_path, env=env)
@@ -53,7 +54,8 @@ def test_new_overwrites_nothing(tmp_path):
     (tmp_path / "task.py").write_text("mine")
     with pytest.raises(UserError, match=r"already has task.py"):
         new(tmp_path)
-    assert os.listdir(tmp_path) == ["task.py"] and (tmp_path / "task.py").read_text() == "mine"
+    assert os.listdir(tmp_path) == ["task.py"]
+    assert (tmp_path / "task.py").read_text() == "mine"
 
 
 def test_edit_to_the_copied_loop_takes_effect(tmp_path, out, other):
@@ -61,11 +63,13 @@ def test_edit_to_the_copied_loop_takes_effect(tmp_path, out, other):
     (project / "loop.py").write_text(patched(SOURCE, EDITS["Edit the gradients"]))
     Job("Regression", out, "--steps 5 --optim.name sgd --optim.lr 0.1", script=project / "train.py").succeed()
     moved = weights(out)["head.weight"] - weights(train("Regression", other, "--steps 1 --optim.lr 0"))["head.weight"]
-    assert moved.abs().max() > 0.01 and moved.mean(1).abs().max() < 1e-6
+    assert moved.abs().max() > 0.01
+    assert moved.mean(1).abs().max() < 1e-6
     run(sys.executable, "-m", "accel_train", "--steps", "5", "--optim.name", "sgd", "--optim.lr", "0.1", cwd=project)
     moved = weights(project / "runs" / "MyTask")["2.weight"]
     moved -= weights(train(f"{project}/task.py", tmp_path / "start", "--steps 1 --optim.lr 0"))["2.weight"]
-    assert moved.abs().max() > 1e-3 and moved.mean(1).abs().max() < 1e-6
+    assert moved.abs().max() > 1e-3
+    assert moved.mean(1).abs().max() < 1e-6
 
 
 def test_import_brings_no_recipe_and_no_extra():
@@ -100,7 +104,8 @@ def test_ported_script_gives_the_plain_scripts_weights(out, tmp_path):
 
 def test_classifier_learns_the_rare_class_too(out):
     train(f"{EXAMPLES}/classifier.py", out)
-    assert results(out)["test/accuracy"] > 0.9 and results(out)["test/worst_recall"] > 0.8
+    assert results(out)["test/accuracy"] > 0.9
+    assert results(out)["test/worst_recall"] > 0.8
 
 
 def test_gan_learns_and_its_resting_player_stands_still(out, other, tmp_path):

@@ -76,7 +76,8 @@ def test_released_loop_gives_the_same_run_on_two_processes(out, other, sharding)
 def test_unfinished_run_of_format_1_ends_on_the_weights_of_its_release(out, kind, processes, tolerance):
     shutil.copytree(FIXTURES / f"run-format-1-{kind}", out)
     output = Job("Measured", out, f"--config {out}/config.yaml", processes).succeed().output
-    assert "Resuming" in output and "accepted" not in output
+    assert "Resuming" in output
+    assert "accepted" not in output
     assert_close(out, weights(FIXTURES, f"run-format-1-{kind}-final.safetensors"), tolerance)
     assert list(curve(out, "train/loss")) == [4, 8, 12]
     if kind == "fp16":  # the scale had fallen before the stop, and must not start at 65,536 again

@@ -62,7 +62,8 @@ def _import_file(path: Path) -> ModuleType:
         name = f"task_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
+        assert spec
+        assert spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
         _being_imported.append(path)
         try:

@@ -92,8 +92,10 @@ def describe_launch(run: Run) -> dict[str, Any]:
 
 def _changed_fields(cls: Any, values: dict[str, Any]) -> list[str]:
     """Those that have not their default. A report compares the others with runs that are older than the field."""
+    if not dataclasses.is_dataclass(cls):
+        return []
     changed = []
-    for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
+    for field in dataclasses.fields(cls):
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         is_plain = default is not dataclasses.MISSING and not is_data(default)
         if field.name in values and not (is_plain and to_plain(default) == values[field.name]):

@@ -116,11 +116,13 @@ def _numbers(record: dict[str, Any]) -> dict[str, float]:
 
 def _read_history(path: Path, best_step: int | None) -> tuple[dict[str, Curve], dict[int, str], dict[str, float]]:
     """The curves, where the phases begin, and what was logged at the best step."""
+    if not path.exists():
+        return {}, {}, {}
     curves: dict[str, Curve] = {}
     phases: dict[int, str] = {}
     at_best: dict[str, float] = {}
     phase, step = None, 0
-    for record in read_records(path) if path.exists() else ():
+    for record in read_records(path):
         if record.get("phase") != phase:
             phase = phases[step] = record.get("phase", "")
         step = record["step"]

@@ -71,7 +71,8 @@ def shard(root: Root, config: Config, accelerator: Accelerator) -> None:
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,)) if own is None else own.device_mesh
     # Autocast alone would keep a whole bf16 copy of each block for the backward pass. Inputs stay as they are.
     in_bf16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for block in _blocks(root, config) if own is None else []:
+    blocks = _blocks(root, config) if own is None else []  # a task that shards its model has chosen them
+    for block in blocks:
         dtypes = {p.dtype for p in block.parameters()}
         is_cast = accelerator.mixed_precision == "bf16" and dtypes <= {torch.float32, torch.bfloat16}
         norms = [module for module in block.modules() if is_cast and _needs_float32(module, accelerator.device)]

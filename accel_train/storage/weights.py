@@ -151,7 +151,8 @@ def read_weights(path: Path, *, with_tensors: bool = True) -> tuple[dict[str, Te
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in (file.keys() if with_tensors else [])}
+            names = file.keys() if with_tensors else []
+            tensors = {name: file.get_tensor(name) for name in names}
         if "resized" not in metadata:
             return tensors, WeightsInfo()
         check_format(path, metadata.get("format_version"), WEIGHTS_FORMAT)

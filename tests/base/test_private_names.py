@@ -149,7 +149,8 @@ def test_store_is_shared(tmp_path, out):
 
 def test_writes_in_place_are_counted_on_the_meta_device_too():
     weight = torch.empty(2, device="meta")
-    assert torch_private.write_count(weight) == 0 and torch_private.write_count(weight.normal_().mul_(2)) == 2
+    assert torch_private.write_count(weight) == 0
+    assert torch_private.write_count(weight.normal_().mul_(2)) == 2
 
 
 def test_callback_runs_once_all_gradients_have_arrived():

@@ -77,7 +77,8 @@ def test_watching_pausing_saving_and_stopping_two_processes_leaves_the_weights(o
         assert shown_step(page) == saved + 1
         assert "the viewer has paused the run" in job.output
         page.get_by_role("button", name="Stop").click()
-        assert job.wait().status == 3 and checkpoints(out) == [saved, saved + 1], job.output
+        assert job.wait().status == 3, job.output
+        assert checkpoints(out) == [saved, saved + 1], job.output
         wait_for_words(page, f"Stopped at step {saved + 1}, saved")
         wait_for_color(page, BLUE, least_share=0.3)
     finally:

@@ -58,5 +58,7 @@ def test_sound_task_raises_no_alarm(task, monkeypatch):
 def test_command_exits_with_1_on_a_fault_and_gives_the_fix(tmp_path):
     command = [sys.executable, "-m", "accel_train", "check", f"{ROOT}/tests/planted.py:Summed"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
-    assert done.returncode == 1 and "Fix: Take the mean." in done.stdout and "1 fault found" in done.stdout
+    assert done.returncode == 1
+    assert "Fix: Take the mean." in done.stdout
+    assert "1 fault found" in done.stdout
     assert not list(tmp_path.iterdir())

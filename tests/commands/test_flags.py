@@ -115,7 +115,8 @@ def test_mistake_in_a_task_gets_a_clear_message(out, methods, message):
 )
 def test_mistake_is_one_message_from_one_process(out, flags, named):
     output = Job("Regression", out, flags, processes=2, via=forked_launcher("cpu_ddp", "--quiet")).fail().output
-    assert len([line for line in output.splitlines() if named in line]) == 1 and "Traceback" not in output
+    assert len([line for line in output.splitlines() if named in line]) == 1
+    assert "Traceback" not in output
     assert not out.exists()
 
 
@@ -217,7 +218,9 @@ def test_help_fits_eighty_lines_and_has_the_tasks_flags_and_twenty_more(capsys, 
     monkeypatch.setenv("COLUMNS", "120")
     text = printed(capsys, f"{recipe} --help")
     flags = re.findall(r"^  (--[\w.-]+)", text, re.M)
-    assert len(text.splitlines()) <= 80 and "None}" not in text and "[]" not in text
+    assert len(text.splitlines()) <= 80
+    assert "None}" not in text
+    assert "[]" not in text
     assert len(flags) == 20 + len(flag_types(find_task(recipe)))
 
 
@@ -225,7 +228,8 @@ def test_help_gives_meanings_and_the_tasks_defaults_and_the_other_flags_by_group
     text = " ".join(printed(capsys, "--help").split())
     assert "--batch-size N Samples per optimizer step, over all processes. [2048]" in text
     assert "--task.data PATH Where the data is. [required]" in " ".join(printed(capsys, "--help", Typed).split())
-    assert "--cuda.tf32" in (text := printed(capsys, "--help cuda")) and "--steps" not in text
+    assert "--cuda.tf32" in (text := printed(capsys, "--help cuda"))
+    assert "--steps" not in text
     listed = re.findall(r"^  (--[\w.-]+)", printed(capsys, "--help all"), re.M)
     assert {flag.replace("no-", "") for flag in listed} >= flag_types(Config).keys()
 

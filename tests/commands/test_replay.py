@@ -32,16 +32,20 @@ def test_nan_in_a_two_process_run_is_traced_to_its_sample_and_module(out, flags,
     before = contents(out)
     replay(out, step)
     said = capsys.readouterr().out
-    assert "To blame: train sample 417." in said and "the output of 0 (Logarithm) is not finite, though" in said
-    assert ("its start" in said) == ("never" in flags) and "did not meet" not in said
-    assert len(re.findall(r"micro-batch \d on process \d: mse", said)) == 4 and contents(out) == before
+    assert "To blame: train sample 417." in said
+    assert "the output of 0 (Logarithm) is not finite, though" in said
+    assert ("its start" in said) == ("never" in flags)
+    assert "did not meet" not in said
+    assert len(re.findall(r"micro-batch \d on process \d: mse", said)) == 4
+    assert contents(out) == before
 
 
 def test_finite_spike_is_logged_and_traced(out, capsys):
     train(BAD, out, f"{FLAGS} --task.value 1000 --seed 2 --steps 45")
     replay(out, named_step(capsys.readouterr().err, out))
     said = capsys.readouterr().out
-    assert "logged values on the way, exactly" in said and re.search(r"in micro-batch \d: train sample 417 ", said)
+    assert "logged values on the way, exactly" in said
+    assert re.search(r"in micro-batch \d: train sample 417 ", said)
 
 
 def test_gradient_that_is_not_finite_is_traced_to_the_losses(out, capsys):
@@ -77,7 +81,8 @@ def test_micro_batch_of_one_sample_is_named(out, capsys):
 def test_overflow_under_the_loss_scale_is_met_again(out, capsys):
     replay(train("Regression", out, "--steps 3 --precision fp16 --loss-weights mse 1000"), 2)
     said = capsys.readouterr().out
-    assert "loss scale of 32768" in said and "First fault: the gradient" in said
+    assert "loss scale of 32768" in said
+    assert "First fault: the gradient" in said
 
 
 def test_first_step_has_the_first_loss_scale(out, capsys):

@@ -58,7 +58,9 @@ def test_epochs_of_unequal_lengths_count_as_epochs(out):
     epochs = [[indices for _, indices in own] for _, own in itertools.groupby(seen, lambda pair: pair[0].epoch)]
     assert [sorted(itertools.chain(*lists)) for lists in epochs] == [list(range(100))] * 4
     ends = list(itertools.accumulate(map(len, epochs)))
-    assert len(set(map(len, epochs))) > 1 and list(curve(out, "val/mse")) == ends and checkpoints(out) == ends[1::2]
+    assert len(set(map(len, epochs))) > 1
+    assert list(curve(out, "val/mse")) == ends
+    assert checkpoints(out) == ends[1::2]
 
 
 def test_sampler_is_listed_once_per_epoch_after_set_epoch(out):
@@ -90,7 +92,8 @@ def test_torchs_samplers_reshuffle_and_resume(out, other, make):
     fit(sampling(BatchSampler(make(), 40, drop_last=False)), out, steps=10, stop_at=7)
     fit(sampling(BatchSampler(make(), 40, drop_last=False)), out, steps=10)
     assert_same_run(out, fit(sampling(BatchSampler(make(), 40, drop_last=False), **watched(seen)), other, steps=10))
-    assert [len(indices) for _, indices in seen[:4]] == [40, 40, 20, 40] and seen[0][1] != seen[3][1]
+    assert [len(indices) for _, indices in seen[:4]] == [40, 40, 20, 40]
+    assert seen[0][1] != seen[3][1]
 
 
 @pytest.mark.parametrize(
@@ -189,9 +192,11 @@ def test_batch_keeps_its_class_and_leaves_the_samples_alone(kind):
         (to_device(batch, torch.device("cpu")), 3),
         (some_samples(batch, slice(2), 3), 2),
     ):
-        assert type(made) is type(samples[0]) and made["ids"].shape == (rows, 2)
+        assert type(made) is type(samples[0])
+        assert made["ids"].shape == (rows, 2)
         assert kind not in (Attributes, OwnDict) or made.ids is made["ids"]
-    assert samples[0]["ids"].shape == (2,) and batch["ids"].shape == (3, 2)
+    assert samples[0]["ids"].shape == (2,)
+    assert batch["ids"].shape == (3, 2)
     assert type(cloned(Pair([torch.ones(1), 2]))) is Pair
 
 

@@ -22,7 +22,8 @@ def seen(tmp_path, monkeypatch):
 
 def test_stream_that_splits_by_process_is_refused_with_the_remedy(out, seen):
     output = Job(TASK, out, "--task.stream ByProcess --steps 4", processes=2).fail().output
-    assert "gives each process other samples" in output and "Data(splits_itself=True)" in output
+    assert "gives each process other samples" in output
+    assert "Data(splits_itself=True)" in output
     assert not written_down(seen, "trained")
 
 
@@ -40,7 +41,8 @@ def test_noise_of_a_streams_own_is_not_taken_for_other_samples(out, seen):
 def test_stream_that_splits_itself_gives_each_sample_once(out, seen, processes, workers):
     Job(TASK, out, f"--task.splits-itself --steps 12 --workers {workers}", processes).succeed()
     assert written_down(seen, "trained") == list(range(COUNT))
-    assert written_down(seen, "scored") == list(range(11)) and results(out)["val/number"] == 5
+    assert written_down(seen, "scored") == list(range(11))
+    assert results(out)["val/number"] == 5
 
 
 def test_stream_that_splits_itself_resumes_only_as_it_was_split(out, other):

@@ -37,7 +37,9 @@ def test_order_is_a_permutation_for_any_length(length, key):
 @given(st.integers(10**6, 10**12), keys)
 def test_huge_order_has_no_repeats_and_needs_no_table(length, key):
     indices = permute(np.arange(length - 2000, length), length, key)
-    assert len(set(indices.tolist())) == 2000 and indices.min() >= 0 and indices.max() < length
+    assert len(set(indices.tolist())) == 2000
+    assert indices.min() >= 0
+    assert indices.max() < length
 
 
 @given(st.sampled_from([2000, BLOCK + 1, 2**16, 70_001]), keys)
@@ -53,7 +55,9 @@ def test_order_has_no_visible_structure(length, key):
 def test_every_order_of_a_tiny_set_is_equally_likely():
     sampler = sampler_of({"train": 4})
     orders = Counter(tuple(stream(sampler, 4 * epoch, 4)) for epoch in range(4800))
-    assert len(orders) == 24 and min(orders.values()) > 140 and max(orders.values()) < 260
+    assert len(orders) == 24
+    assert min(orders.values()) > 140
+    assert max(orders.values()) < 260
 
 
 @given(st.integers(1, 50), st.integers(1, 4), st.integers(1, 4), st.integers(1, 7), st.integers(0, 10**6))
@@ -90,19 +94,23 @@ def test_mixture_follows_its_weights_and_goes_through_each_set():
         1,
     )
     drawn = Counter(stream(sampler, 0, 1800))
-    assert {drawn["small", n] for n in range(10)} == {135} and {drawn["large", n] for n in range(90)} == {5}
+    assert {drawn["small", n] for n in range(10)} == {135}
+    assert {drawn["large", n] for n in range(90)} == {5}
 
 
 def test_sample_weights_balance_classes():
     labels = np.array([0] * 90 + [1] * 10)
     sampler = sampler_of({"train": 100}, weights=1 / np.bincount(labels)[labels])
     drawn = [index for _, index in stream(sampler, 0, 5000)]
-    assert labels[drawn].mean() == pytest.approx(0.5, abs=0.01) and len(set(drawn)) == 100
+    assert labels[drawn].mean() == pytest.approx(0.5, abs=0.01)
+    assert len(set(drawn)) == 100
 
 
 def test_subset_is_fixed_and_spread_over_the_set():
     chosen = [{index for _, index in stream(sampler_of({"train": 1000}, key=key, subset=20), 0, 200)} for key in (1, 2)]
-    assert chosen[0] == chosen[1] and len(chosen[0]) == 20 and max(chosen[0]) > 500
+    assert chosen[0] == chosen[1]
+    assert len(chosen[0]) == 20
+    assert max(chosen[0]) > 500
 
 
 @dataclass(frozen=True)
@@ -116,10 +124,14 @@ def test_nested_samples_collate_join_and_move():
     Pair = namedtuple("Pair", "array number")
     samples = [Sample(torch.full((2,), n), f"s{n}", {"pair": Pair(np.ones(3) * n, n), "none": None}) for n in range(3)]
     for batch in (collate(samples), concatenate([collate(samples[:1]), collate(samples[1:])])):
-        assert batch.x.tolist() == [[0, 0], [1, 1], [2, 2]] and batch.name == ["s0", "s1", "s2"]
-        assert batch.extra["pair"].array.shape == (3, 3) and batch.extra["pair"].number.tolist() == [0, 1, 2]
+        assert batch.x.tolist() == [[0, 0], [1, 1], [2, 2]]
+        assert batch.name == ["s0", "s1", "s2"]
+        assert batch.extra["pair"].array.shape == (3, 3)
+        assert batch.extra["pair"].number.tolist() == [0, 1, 2]
         moved = to_device(batch, torch.device("meta"))
-        assert moved.x.is_meta and moved.extra["pair"].array.is_meta and moved.name == batch.name
+        assert moved.x.is_meta
+        assert moved.extra["pair"].array.is_meta
+        assert moved.name == batch.name
 
 
 def test_samples_of_different_shapes_are_named():
@@ -165,7 +177,8 @@ def test_data_is_redrawn_every_few_epochs_also_within_a_batch(out, other):
     task, settings = Recorder(Data(Redrawn())), {"steps": 10, "batch_size": 3, "data": {"redraw_every": 2}}
     fit(task, out, **settings)
     values = torch.cat(task.seen)
-    assert values.floor().tolist() == [0] * 10 + [2] * 10 + [4] * 10 and len(values.unique()) == 15
+    assert values.floor().tolist() == [0] * 10 + [2] * 10 + [4] * 10
+    assert len(values.unique()) == 15
     fit(Recorder(Data(Redrawn())), other, stop_at=5, workers=2, **settings)
     assert_same_run(fit(Recorder(Data(Redrawn())), other, **settings), out)
 
@@ -180,7 +193,8 @@ def test_batches_fetched_at_once_may_change_shape(out):
 
     task = Recorder(Data({"a": Clips(), "b": Clips()}))
     fit(task, out, steps=12, batch_size=4)
-    assert {len(x) for x in task.seen} == {4} and len({x.shape[1] for x in task.seen}) > 3
+    assert {len(x) for x in task.seen} == {4}
+    assert len({x.shape[1] for x in task.seen}) > 3
 
 
 def test_large_sums_in_a_dataset_round_alike_with_and_without_workers(out, other):
@@ -205,7 +219,8 @@ def test_tensor_dataset_and_its_random_split(out):
     task = Recorder(Data(*torch.utils.data.random_split(TensorDataset(torch.arange(10), torch.ones(10)), [8, 2])))
     fit(task, out, epochs=1, batch_size=4)
     assert sorted(torch.cat(task.seen).tolist()) == sorted(task._data.train.indices)
-    assert set(results(out)) >= {"train/loss", "val/loss"} and "train/loss_term" not in results(out)
+    assert set(results(out)) >= {"train/loss", "val/loss"}
+    assert "train/loss_term" not in results(out)
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -39,7 +39,9 @@ def test_pinning_runs_in_another_thread_one_item_ahead():
 
     items = load_in_order(lambda *_: range(3), 1, pin)
     number, thread = next(items)
-    assert number == 0 and second_is_pinned.wait(60) and thread is not threading.current_thread()
+    assert number == 0
+    assert second_is_pinned.wait(60)
+    assert thread is not threading.current_thread()
     items.close()
     assert not thread.is_alive()
 
@@ -104,7 +106,8 @@ print(next(items).item())
 """
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     pid = int(subprocess.check_output([sys.executable, "-c", script], env=environment, timeout=100))
-    assert not psutil.pid_exists(pid) and not os.listdir(tmp_path)
+    assert not psutil.pid_exists(pid)
+    assert not os.listdir(tmp_path)
 
 
 def test_signal_in_the_middle_of_a_fork_stops_the_launch(out, monkeypatch):

@@ -29,7 +29,8 @@ def test_when_each_set_is_evaluated(out):
 def test_quick_validation_uses_one_fixed_subset_and_the_test_every_sample(out):
     train("Measured", out, "--steps 3 --eval.every 1 --eval.samples 5 --task.test-size 21")
     [mean_index] = set(curve(out, "val/index").values())
-    assert mean_index > 2 and results(out)["test/index"] == 10
+    assert mean_index > 2
+    assert results(out)["test/index"] == 10
 
 
 def test_figures_of_the_whole_set_come_from_summarize(out):
@@ -89,7 +90,8 @@ def test_best_weights_of_another_shape_are_tested_without_harm(out, other):
     # It never improves after step 2.
     flags = "--steps 12 --eval.every 2 --task.test-size 3 --eval.best index --eval.direction min"
     train("Growing", out, f"{flags} --eval.test-every 5")
-    assert weights(out, "best.safetensors")["grid"].shape == (2, 3) and len(set(curve(out, "test/mse").values())) == 1
+    assert weights(out, "best.safetensors")["grid"].shape == (2, 3)
+    assert len(set(curve(out, "test/mse").values())) == 1
     assert torch.equal(weights(out)["grid"], weights(train("Growing", other, "--steps 12"))["grid"])
 
 
@@ -140,12 +142,14 @@ def test_generator_can_be_stepped_asked_and_closed_without_loss(out, other):
     next(loop).request_evaluation()
     torch.manual_seed(123)  # what the caller does between steps is its own business
     third = next(loop)
-    assert (third.step, third.progress.step) == (3, 2) and third.terms == {"mse": third.loss}
+    assert (third.step, third.progress.step) == (3, 2)
+    assert third.terms == {"mse": third.loss}
     assert third.metrics["val/mse"] == curve(out, "val/mse")[2]
     loop.close()
     assert checkpoints(out) == [1, 3]
     train("Regression", out, flags), train("Regression", other, flags)
-    assert records(out)[1:] == records(other) and results(out) == results(other)
+    assert records(out)[1:] == records(other)
+    assert results(out) == results(other)
 
 
 def test_out_may_hold_the_time(tmp_path):

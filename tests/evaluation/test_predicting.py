@@ -50,7 +50,8 @@ def test_outputs_are_the_models_and_nothing_is_written(trained, capsys):
     torch.testing.assert_close(outputs["y"], expected)
     assert outputs["text"] == [f'=sample "{index}"\n' for index in range(23)]
     assert [len(rows) for rows in outputs["rows"]] == [index % 4 for index in range(23)]
-    assert set(run.rglob("*")) == files and "23/23" in capsys.readouterr().err
+    assert set(run.rglob("*")) == files
+    assert "23/23" in capsys.readouterr().err
 
 
 def test_given_set_replaces_the_tasks_and_may_be_a_stream(trained):
@@ -83,7 +84,8 @@ def test_empty_outputs_and_arrays_keep_the_type_of_the_others(tmp_path):
         {"boxes": [torch.tensor([]), torch.ones(2, 4), torch.ones(1, 4)], "ids": ids, "index": ["a"] * 3}, tmp_path
     )
     tensors = load_file(tmp_path / "tensors.safetensors")
-    assert tensors["ids"].tolist() == [2**24 + 3, 5, 6] and tensors["boxes.offsets"].tolist() == [0, 0, 2, 3]
+    assert tensors["ids"].tolist() == [2**24 + 3, 5, 6]
+    assert tensors["boxes.offsets"].tolist() == [0, 0, 2, 3]
     assert json.loads((tmp_path / "values.jsonl").read_text().splitlines()[2]) == {"index": 2, "index_output": "a"}
 
 

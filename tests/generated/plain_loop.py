@@ -102,7 +102,9 @@ def train_plainly(task, config, micro_batches):
             task.load_state_dict(state)
             for name, buffer in buffers.items():
                 model.get_buffer(name).data = buffer
-        for scheduler in schedulers if step + 1 < config.steps else ():
+        if step + 1 == config.steps:
+            break
+        for scheduler in schedulers:
             scheduler.step_update(step + 1) if hasattr(scheduler, "step_update") else scheduler.step()
     for optimizer in optimizers:
         getattr(optimizer, "eval", lambda: None)()

@@ -31,5 +31,6 @@ def assert_resumes(task, out, other, flags, processes=1):
     run(task, out, flags, processes)
     Job(str(task), other, flags, processes, env=on_gpu(FAULT="step 8 SIGKILL")).fail()
     output = run(task, other, flags, processes)
-    assert "Resuming" in output and "does not reproduce" not in output
+    assert "Resuming" in output
+    assert "does not reproduce" not in output
     assert_same_run(out, other)

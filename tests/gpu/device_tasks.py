@@ -75,7 +75,8 @@ class Graph(Regression):
         return super().collate_samples(samples) | {"edges": torch.eye(len(samples)).to_sparse()}
 
     def before_step(self, model, progress):
-        assert torch.get_float32_matmul_precision() == "high" and torch.backends.cudnn.allow_tf32
+        assert torch.get_float32_matmul_precision() == "high"
+        assert torch.backends.cudnn.allow_tf32
 
 
 class Telling(torch.optim.SGD):

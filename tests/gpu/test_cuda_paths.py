@@ -44,8 +44,11 @@ def test_tf32_goes_with_both_kinds_of_torchs_switches_and_leaves_them(out):
 )
 def test_operation_without_a_deterministic_form_is_named_with_its_line(out, where, operation, line):
     output = Job(f"{DEVICE}:Sampling", out, f"--task.where {where} --deterministic", env=on_gpu()).fail().output
-    assert "Traceback" not in output and "device_tasks.py:" in output
-    assert operation in output and line in output and "leave the flag out" in output
+    assert "Traceback" not in output
+    assert "device_tasks.py:" in output
+    assert operation in output
+    assert line in output
+    assert "leave the flag out" in output
 
 
 @on_two

@@ -104,7 +104,8 @@ def test_check_finds_no_fault_in_a_sound_task(out, task, unknown):
         .succeed()
         .output
     )
-    assert "No faults found" in output and output.count("no deterministic form") == unknown
+    assert "No faults found" in output
+    assert output.count("no deterministic form") == unknown
 
 
 @pytest.mark.skipif(is_real, reason="a real GPU needs no such proof")

@@ -37,11 +37,13 @@ def test_killed_model_ends_on_the_same_bits(out, other, model, precision):
 )
 def test_two_processes_equal_one(out, other, task, flags, how, tolerance):
     output = run(task, out, flags, 2)
-    assert how in output and "find_unused_parameters" not in output
+    assert how in output
+    assert "find_unused_parameters" not in output
     run(task, other, flags)
     assert_close(out, other, tolerance)
     scores = [{name: value for name, value in results(each).items() if "val/" in name} for each in (out, other)]
-    assert scores[0] and scores[0] == pytest.approx(scores[1], rel=1e-3)
+    assert scores[0]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-3)
 
 
 @on_two

@@ -28,4 +28,5 @@ else:
     for kernel in (triton_rasteriser.blend, triton_rasteriser.blend_backward):
         source = triton.compiler.ASTSource(kernel, {name: kinds.get(name, "*fp32") for name in kernel.arg_names})
         built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": triton_rasteriser.WARPS})
-        assert built.asm["cubin"] and not re.search(r"\s(atom|red)\.", built.asm["ptx"])
+        assert built.asm["cubin"]
+        assert not re.search(r"\s(atom|red)\.", built.asm["ptx"])

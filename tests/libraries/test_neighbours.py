@@ -68,7 +68,8 @@ def test_mlflow_run_continues_after_a_kill(tmp_path, out, monkeypatch):
 
     client = mlflow.MlflowClient()
     [run] = client.search_runs([client.get_experiment_by_name("p").experiment_id])
-    assert run.info.status == "FINISHED" and run.data.params["steps"] == "12"
+    assert run.info.status == "FINISHED"
+    assert run.data.params["steps"] == "12"
     history = {point.step: point.value for point in client.get_metric_history(run.info.run_id, "train/loss")}
     assert history == curve(out, "train/loss")
 

@@ -105,7 +105,8 @@ def test_task_survives_a_kill_and_a_split(example, hub, tmp_path):
 @each_example
 def test_task_passes_check(example, hub):
     findings = list(check([example.words(hub)[0], *example.flags.format(hub=hub).split()]))
-    assert len(findings) == 8 and all(finding.verdict == "ok" for finding in findings), findings
+    assert len(findings) == 8, findings
+    assert all(finding.verdict == "ok" for finding in findings), findings
 
 
 def test_check_names_observers_that_follow_each_micro_batch(hub):

@@ -78,7 +78,8 @@ def test_run_that_is_killed_in_each_phase_ends_as_the_plain_loop_and_answers_ali
     launch(flags, kill_after=7).fail()
     assert not (out / "phases/dpo").exists()
     assert "The resume reproduced" in launch(flags, kill_after=STEPS + 7).fail().output
-    assert (out / "phases/sft/results.json").exists() and not (out / "results.json").exists()
+    assert (out / "phases/sft/results.json").exists()
+    assert not (out / "results.json").exists()
     assert "The resume reproduced" in launch(flags).succeed().output
 
     model, answers = plain_loop(hub / "causal", pairs)

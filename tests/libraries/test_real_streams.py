@@ -80,9 +80,11 @@ def test_each_sample_comes_once_across_a_kill(launch, tmp_path, flags):
     assert "Resuming" in job.succeed().output
     first, second = written_down(before, "trained"), written_down(after, "trained")
     # Steps 1 to 7, and 6 to 12: the resume takes back the two steps after the checkpoint.
-    assert (len(first), len(second)) == (28, 28) and {*first, *second} == set(range(COUNT))
+    assert (len(first), len(second)) == (28, 28)
+    assert {*first, *second} == set(range(COUNT))
     assert len({*first} & {*second}) == 8
-    assert written_down(after, "scored") == list(range(HELD_OUT)) and results(tmp_path / "killed")["val/number"] == 5
+    assert written_down(after, "scored") == list(range(HELD_OUT))
+    assert results(tmp_path / "killed")["val/number"] == 5
     launch("whole", flags)[0].succeed()
     assert_close(tmp_path / "killed", tmp_path / "whole", tolerance=0)
 
@@ -90,4 +92,5 @@ def test_each_sample_comes_once_across_a_kill(launch, tmp_path, flags):
 @pytest.mark.parametrize("stream", ["of_shards", "of_lines_by_node"])
 def test_stream_that_splits_itself_unannounced_is_refused(launch, stream):
     job, seen = launch("run", f"--task.stream {stream}")
-    assert "Data(splits_itself=True)" in job.fail().output and not written_down(seen, "trained")
+    assert "Data(splits_itself=True)" in job.fail().output
+    assert not written_down(seen, "trained")

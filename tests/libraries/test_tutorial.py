@@ -34,7 +34,8 @@ def test_tutorial_works_as_written(tmp_path, hub):
     assert not [line for line in expected if without_numbers(line) not in without_numbers(done.stdout)], done.stdout
 
     runs = tmp_path / "spiral" / "runs"
-    assert results(runs / "first")["val/accuracy"] > 0.95 and "To blame: train sample 417." in done.stdout
+    assert results(runs / "first")["val/accuracy"] > 0.95
+    assert "To blame: train sample 417." in done.stdout
     assert_same_run(runs / "killed", runs / "whole")
     assert_close(runs / "one", runs / "two", tolerance=1e-3)
     assert curve(runs / "tuned", "val/loss")[20] < curve(runs / "tuned", "val/loss")[0]

@@ -21,7 +21,9 @@ DIFFERING = f"{ROOT}/tests/cluster_tasks.py:Differing"
 )
 def test_processes_that_differ_are_refused_before_the_first_step(out, way, named):
     output = Job(DIFFERING, out, "--steps 4", 2, env={"ODD": way}).fail().output
-    assert output.count(named) == 1 and "Traceback" not in output and not (out / "metrics.jsonl").exists()
+    assert output.count(named) == 1
+    assert "Traceback" not in output
+    assert not (out / "metrics.jsonl").exists()
 
 
 @pytest.mark.parametrize("way", ["info", "samples"])

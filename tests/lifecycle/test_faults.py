@@ -62,7 +62,8 @@ def test_kill_at_a_delicate_moment_loses_nothing(out, uninterrupted, kill_at, ar
     assert Job("Measured", out, flags, env=env, script=ROOT / "tests" / "train_until_killed.py").wait().status == -9
     assert_same_run(train("Measured", out, flags), uninterrupted)
     assert_close(weights(out, "best.safetensors"), weights(uninterrupted, "best.safetensors"), tolerance=0)
-    assert not list(out.rglob("*.partial")) and not list(out.rglob("damaged-*"))
+    assert not list(out.rglob("*.partial"))
+    assert not list(out.rglob("damaged-*"))
 
 
 @pytest.mark.parametrize("fault", ["metrics 20 SIGKILL", "export 0 SIGKILL", "metrics 5 SIGTERM"])
@@ -70,7 +71,8 @@ def test_kill_or_signal_in_the_tasks_own_evaluation_or_export_loses_nothing(out,
     flags = f"{FLAGS} --eval.best mse --task.test-size 4"
     Job("Measured", out, flags, env={"FAULT": fault}).fail()
     if "SIGTERM" in fault:
-        assert checkpoints(out)[-1] == 15 and not curve(out, "val/mse")  # saved at once, with the evaluation owed
+        assert checkpoints(out)[-1] == 15
+        assert not curve(out, "val/mse")
     assert_same_run(train("Measured", out, flags), uninterrupted)
 
 
@@ -126,14 +128,17 @@ def test_failed_save_names_the_cause_and_spares_earlier_checkpoints(out, other, 
     train("Regression", out, flags, stop_at=10)
     # With a limit on the size of files, a write fails part of the way, as on a full disk.
     output = Job("Regression", out, flags, processes, file_limit=100_000).fail().output
-    assert output.count("File too large") == 1 and "step-00000020" in output and "Traceback" not in output
+    assert output.count("File too large") == 1
+    assert "step-00000020" in output
+    assert "Traceback" not in output
     assert checkpoints(out) == [10]
     assert_same_run(train("Regression", out, flags), train("Regression", other, flags))
 
 
 def test_full_disk_under_the_log_is_one_message(out):
     output = Job("Regression", out, "--steps 500 --log.every 1", file_limit=20_000).fail().output
-    assert "File too large" in output and "Traceback" not in output
+    assert "File too large" in output
+    assert "Traceback" not in output
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
@@ -151,7 +156,8 @@ def test_nan_on_one_process_is_skipped_by_all_and_named(out, other, kind):
     flags = f"--task.kind {kind} --task.bad-rank 1 --batch-size 4 --task.train-size 4"
     output = Job("Poisoned", out, f"{flags} --steps 4", processes=2).succeed().output
     [line] = [line for line in output.splitlines() if "Skipped step 4" in line]
-    assert "mse" in line and len(line.split("samples ")[1].split(",")) == (2 if kind == "value" else 4)
+    assert "mse" in line
+    assert len(line.split("samples ")[1].split(",")) == (2 if kind == "value" else 4)
     assert_close(out, train("Poisoned", other, f"{flags} --steps 3"))
 
 
@@ -165,7 +171,8 @@ def test_nans_in_a_row_stop_the_run_and_spare_its_last_good_checkpoint(out):
 def test_fp16_overflow_while_the_scale_settles_is_no_error_and_resumes_exactly(out, other):
     flags = "--precision fp16 --loss-weights mse 1000 --optim.max-skips 2 --steps 30 --log.every 5 --optim.name muon"
     train("Regression", out, flags)
-    assert 3 < results(out)["train/skipped_steps"] < 20 and results(out)["train/loss_scale"] < 2**13
+    assert 3 < results(out)["train/skipped_steps"] < 20
+    assert results(out)["train/loss_scale"] < 2**13
     train("Regression", other, flags, stop_at=4)
     assert_same_run(train("Regression", other, flags), out)
 
@@ -174,15 +181,18 @@ def test_fp16_overflow_while_the_scale_settles_is_no_error_and_resumes_exactly(o
 def test_mixed_precision_is_really_on(out, precision, dtype):
     seen = set()
     for step in steps("Regression", out, f"--steps 2 --precision {precision}"):
-        assert not torch.is_autocast_enabled("cpu") and torch.is_grad_enabled()
+        assert not torch.is_autocast_enabled("cpu")
+        assert torch.is_grad_enabled()
         step.model.head.register_forward_hook(lambda module, inputs, output: seen.add(output.dtype))
-    assert seen == {dtype} and weights(out)["head.weight"].dtype == torch.float32
+    assert seen == {dtype}
+    assert weights(out)["head.weight"].dtype == torch.float32
 
 
 def test_exception_on_one_process_ends_the_job_with_that_error_first(out):
     output = Job("Regression", out, ENDLESS, 2, forked_launcher("cpu_ddp"), {"FAULT": "step 3 raise 1"}).fail().output
     first_traceback = output.split("Traceback")[1]
-    assert "tasks.py" in first_traceback and "ZeroDivisionError: the planted fault" in first_traceback
+    assert "tasks.py" in first_traceback
+    assert "ZeroDivisionError: the planted fault" in first_traceback
     assert "Connection" not in output
 
 
@@ -195,7 +205,8 @@ def test_bad_sample_is_named_by_its_index(out, workers, monkeypatch):
 
 def test_dead_loader_worker_ends_the_job(out):
     job = Job("Regression", out, f"{ENDLESS} --workers 1", processes=2, env={"FAULT": "sample 71 SIGKILL 1"}).fail()
-    assert "A loader worker died" in job.output and "Connection" not in job.output
+    assert "A loader worker died" in job.output
+    assert "Connection" not in job.output
 
 
 def test_out_of_memory_proposes_a_micro_batch_size_that_the_run_resumes_with(out, other, monkeypatch):
@@ -205,7 +216,8 @@ def test_out_of_memory_proposes_a_micro_batch_size_that_the_run_resumes_with(out
     monkeypatch.delenv("FAULT")
     train("Regression", out, "--steps 20 --checkpoint.every 10 --micro-batch-size 16")
     [notice] = json.loads((out / "run.json").read_text())["notices"]
-    assert notice["step"] == 10 and "32 -> 16" in notice["text"]
+    assert notice["step"] == 10
+    assert "32 -> 16" in notice["text"]
     assert_close(out, train("Regression", other, "--steps 20"))
 
 

@@ -108,7 +108,8 @@ def test_checkpoints_share_the_history_and_survive_a_flaw_in_it(out, other, monk
     flags = "--steps 40 --log.every 1 --checkpoint.every 10"
     train("Regression", out, flags, stop_at=30)
     parts = sorted(out.glob("checkpoints/*/metrics-00000.part"))
-    assert len(parts) == 3 and len({part.stat().st_ino for part in parts}) == 1
+    assert len(parts) == 3
+    assert len({part.stat().st_ino for part in parts}) == 1
     parts[0].write_bytes(b"x" * 1000)
     assert_same_run(train("Regression", out, flags), train("Regression", other, flags))
 

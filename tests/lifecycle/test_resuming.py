@@ -89,9 +89,11 @@ def test_other_settings_are_refused_until_they_are_accepted(stopped, change, sho
     before = contents(stopped)
     with pytest.raises(UserError, match="--accept-changes") as error:
         train("Regression", stopped, f"{FLAGS} {change}")
-    assert shown in str(error.value) and contents(stopped) == before
+    assert shown in str(error.value)
+    assert contents(stopped) == before
     train("Regression", stopped, f"{FLAGS} {change} --accept-changes")
-    assert shown in notices(stopped) and results(stopped)["step"] >= 25
+    assert shown in notices(stopped)
+    assert results(stopped)["step"] >= 25
 
 
 def test_data_of_another_length_is_refused(stopped, monkeypatch):
@@ -119,16 +121,19 @@ def test_finished_run_says_so_and_a_longer_one_reopens_it(out, whole, capsys):
     train("Regression", out, f"{FLAGS} --steps 20")
     before = contents(out)
     train("Regression", out, f"{FLAGS} --steps 20")
-    assert "finished run" in capsys.readouterr().out and contents(out) == before
+    assert "finished run" in capsys.readouterr().out
+    assert contents(out) == before
     train("Regression", out, FLAGS)
     assert_close(out, whole, tolerance=0)
-    assert records(out) == records(whole) and "longer" in notices(out)
+    assert records(out) == records(whole)
+    assert "longer" in notices(out)
 
 
 def test_fresh_sets_the_old_run_aside_and_leaves_other_files(stopped):
     (stopped / "notes.txt").write_text("mine")
     train("Regression", stopped, "--steps 5 --fresh")
-    assert checkpoints(stopped) == [5] and checkpoints(stopped / "set-aside" / "run") == [10, 20]
+    assert checkpoints(stopped) == [5]
+    assert checkpoints(stopped / "set-aside" / "run") == [10, 20]
     assert (stopped / "notes.txt").read_text() == "mine"
 
 
@@ -146,7 +151,8 @@ def test_export_never_replaces_a_file_of_the_user(out):
     out.mkdir()
     (out / "bias.txt").write_text("mine")
     train("Measured", out, "--steps 2")
-    assert (out / "bias.txt").read_text() == "mine" and (out / "exported-bias.txt").exists()
+    assert (out / "bias.txt").read_text() == "mine"
+    assert (out / "exported-bias.txt").exists()
 
 
 def test_named_checkpoint_goes_on_in_a_new_folder(whole, other):
@@ -170,7 +176,8 @@ def test_run_folder_of_format_1_still_resumes(out):
     shutil.copytree(FIXTURE, out)
     train("Everything", out, f"--config {out}/config.yaml")
     assert_close(out, weights(FIXTURE.parent, "run-format-1-final.safetensors"))
-    assert list(curve(out, "train/loss")) == [4, 8, 12] and not notices(out).count("accepted")
+    assert list(curve(out, "train/loss")) == [4, 8, 12]
+    assert not notices(out).count("accepted")
 
 
 def test_weights_of_format_1_still_load():

@@ -80,7 +80,8 @@ def test_second_pass_draws_the_same_dropout_and_leaves_buffers_to_one_pass(out, 
     task = task_with(Contrastive, embed=embed, losses=Task.losses, counts=Task.counts)
     task.dropout, task.batch_norm = 0.5, True
     fit(task, out, steps=1, micro_batch_size=8)
-    assert len(seen[True]) == 4 and weights(out)["body.1.num_batches_tracked"] == 4
+    assert len(seen[True]) == 4
+    assert weights(out)["body.1.num_batches_tracked"] == 4
     torch.testing.assert_close(seen[False], seen[True][1:], rtol=0, atol=0)
     seen[False].clear()
     fit(task, other, steps=1)

@@ -40,10 +40,12 @@ def test_sharded_run_equals_a_whole_one_whatever_evaluation_does_and_resumes(out
 def test_first_values_are_the_modules_own_and_ties_hold(out, monkeypatch):
     monkeypatch.setattr(meta_device, "GROUP_BYTES", 1000)
     model = accel_train.load_model(fit(OnMeta(width=64), out, steps=1, optim={"lr": 0}), OnMeta(width=64))
-    assert model.first.weight is model.again.weight and model.blocks[0].scale.places.tolist() == list(range(64))
+    assert model.first.weight is model.again.weight
+    assert model.blocks[0].scale.places.tolist() == list(range(64))
     first, second = (block.inner[0].weight for block in model.blocks[:2])
     assert first.std().item() == pytest.approx(nn.Linear(64, 64).weight.std().item(), rel=0.05)
-    assert (first != second).all() and (model.blocks[0].norm.weight == 1).all()
+    assert (first != second).all()
+    assert (model.blocks[0].norm.weight == 1).all()
 
 
 def test_parents_initialise_after_their_children_and_real_tensors_stay(out):

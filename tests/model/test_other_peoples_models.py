@@ -122,7 +122,8 @@ def test_after_step_comes_after_each_applied_step_before_the_ema(out):
         }
 
     fit(task_with(after_step=after_step, losses=losses), out, steps=3, ema_decay=0.0)
-    assert calls == [(0, False), (2, False)] and weights(out)["head.bias"].tolist() == [5] * 3
+    assert calls == [(0, False), (2, False)]
+    assert weights(out)["head.bias"].tolist() == [5] * 3
 
 
 def test_after_step_that_replaces_a_parameter_is_refused(out):

@@ -85,7 +85,8 @@ def test_skipped_step_adds_nothing(out):
             return {"mse": super().losses(model, batch, progress)["mse"] * (torch.nan if progress.step == 0 else 1)}
 
     found = weights(fit(Poisoned(), out, steps=2, batch_size=8))
-    assert found["samples.total"] == 8 and found["pull.total"].isfinite().all()
+    assert found["samples.total"] == 8
+    assert found["pull.total"].isfinite().all()
 
 
 def test_growth_survives_a_kill_and_is_the_same_on_two_processes(out, other, tmp_path):

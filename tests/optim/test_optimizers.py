@@ -168,7 +168,8 @@ def test_other_options_and_loss_weights_follow_their_schedules(out):
     )
     train("TwoTerms", out, f"{FULL} {flags} --loss-weights size 3 --loss-schedules size exponential")
     assert_close(out, by_hand(lambda model: [optim.AdamW(model.parameters(), 0.01)], set_options, loss))
-    assert curve(out, "train/weight_decay")[5] == pytest.approx(0.55) and curve(out, "train/weight/size")[1] == 3
+    assert curve(out, "train/weight_decay")[5] == pytest.approx(0.55)
+    assert curve(out, "train/weight/size")[1] == 3
 
 
 def test_term_of_weight_0_is_logged_and_kept_out_of_the_gradient(out, other):
@@ -179,7 +180,8 @@ def test_term_of_weight_0_is_logged_and_kept_out_of_the_gradient(out, other):
 
     fit(Logged(), out, steps=5, loss_weights={"nan": 0, "n": 0})
     assert_close(out, fit(Regression(), other, steps=5), tolerance=0)
-    assert curve(out, "train/n") == {5: 3} and curve(out, "train/nan") == {5: None}
+    assert curve(out, "train/n") == {5: 3}
+    assert curve(out, "train/nan") == {5: None}
 
 
 def test_ema_equals_averaged_model(out):

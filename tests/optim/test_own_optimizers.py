@@ -122,7 +122,8 @@ def test_plateau_schedule_equals_torchs_across_a_stop(out):
     for score in scores:
         rates.append(optimizer.param_groups[0]["lr"])
         scheduler.step(score)
-    assert list(curve(out, "train/lr").values()) == rates and rates[-1] == 0.1
+    assert list(curve(out, "train/lr").values()) == rates
+    assert rates[-1] == 0.1
 
 
 @pytest.mark.parametrize(
@@ -150,9 +151,8 @@ def test_shares_and_epochs_are_steps(out, other, flags, in_steps):
 def test_each_optimizer_may_have_its_own_schedule_and_a_term_its_delay(out):
     flags = "--steps 4 --log.every 1 --optim.lr 1 --optim.groups head optimizer=sgd --optim.schedules lr/head linear"
     train("TwoTerms", out, f"{flags} --loss-schedules size constant,delay=1,warmup=2")
-    assert list(curve(out, "train/lr/head").values()) == [1, 0.75, 0.5, 0.25] and set(
-        curve(out, "train/lr").values()
-    ) == {1}
+    assert list(curve(out, "train/lr/head").values()) == [1, 0.75, 0.5, 0.25]
+    assert set(curve(out, "train/lr").values()) == {1}
     assert list(curve(out, "train/weight/size").values()) == [0, 0.5, 1, 1]
 
 
@@ -171,7 +171,8 @@ class SelfPaced(optim.Optimizer):
             group["count"] += 1
             for parameter in group["params"]:
                 signs = self.state[parameter].setdefault("signs", torch.zeros_like(parameter, dtype=torch.int8))
-                assert signs.dtype == torch.int8 and self.state[parameter].setdefault("kind", "sign") == "sign"
+                assert signs.dtype == torch.int8
+                assert self.state[parameter].setdefault("kind", "sign") == "sign"
                 signs += parameter.grad.sign().to(torch.int8)
                 parameter -= group["shrink"](group["count"] + self.calls + self.state["steps"]) * signs
 
@@ -271,7 +272,8 @@ def test_ema_of_bf16_weights_follows_them_across_a_stop(out):
     fit(task(), out, stop_at=350, **settings)
     expected = 1.25 - 0.25 * np.prod([min(0.99, (1 + n) / (10 + n)) for n in range(300, 400)])
     exported = weights(fit(task(), out, **settings))["w"]
-    assert exported.dtype == torch.bfloat16 and exported.item() == pytest.approx(expected, abs=2**-8)
+    assert exported.dtype == torch.bfloat16
+    assert exported.item() == pytest.approx(expected, abs=2**-8)
 
 
 class Averaging(optim.SGD):

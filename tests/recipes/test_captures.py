@@ -93,7 +93,8 @@ def test_masks_and_transparency_pass_through_poses(tmp_path):
     poses(tmp_path, tmp_path / "scene")
     views = load_scene(tmp_path / "scene", 1, 0).train
     kept = [view.rgba[..., 3] > 0 if number % 2 else view.mask for number, view in enumerate(views)]
-    assert len(kept) == 4 and all(np.array_equal(each, np.asarray(mask) > 0) for each in kept)
+    assert len(kept) == 4
+    assert all(np.array_equal(each, np.asarray(mask) > 0) for each in kept)
     model = pycolmap.Reconstruction(tmp_path / "scene/sparse/0")
     assert min(point.xy[1] for image in model.images.values() for point in image.points2D) >= 45
 
@@ -120,7 +121,8 @@ def test_zoomed_photos_get_a_camera_of_their_own(tmp_path):
         photo(zoomed).save(tmp_path / f"{number}.jpg", quality=95, exif=exif)
     poses(tmp_path, tmp_path / "scene")
     found = [view.camera.fx / CAMERAS[0].fx for view in load_scene(tmp_path / "scene", 1, 0).train]
-    assert len(set(found)) == 2 and found == pytest.approx([1, 1.4, 1, 1, 1.4, 1, 1], rel=0.08)
+    assert len(set(found)) == 2
+    assert found == pytest.approx([1, 1.4, 1, 1, 1.4, 1, 1], rel=0.08)
 
 
 def scene_with_masks(folder, name):

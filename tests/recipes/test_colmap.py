@@ -62,7 +62,8 @@ def test_largest_of_several_models_is_taken_and_the_posed_images_are_counted(tmp
     write_images(tmp_path / "images", 7)
     with caplog.at_level("INFO"):
         assert len(load_scene(tmp_path, 1, 0).train) == 5
-    assert "5 of the 7 images" in caplog.text and "largest of 2 models" in caplog.text
+    assert "5 of the 7 images" in caplog.text
+    assert "largest of 2 models" in caplog.text
     assert len(load_scene(tmp_path / "sparse" / "0", 1, 0).train) == 2
 
 
@@ -110,7 +111,8 @@ def test_bounds_follow_the_sparse_points_and_not_their_strays():
         view.rgba[..., 3] = 255
     subject = torch.rand(500, 3, generator=torch.Generator().manual_seed(0)) * 0.4 + torch.tensor([0.1, -0.2, -0.2])
     bounds = find_bounds(views, torch.cat([subject, torch.tensor([[50.0, 0, 0], [0, 2.5, 0]]).repeat(30, 1)]))
-    assert bounds.center == pytest.approx([0.3, 0, 0], abs=0.02) and 0.2 < bounds.radius < 0.3
+    assert bounds.center == pytest.approx([0.3, 0, 0], abs=0.02)
+    assert 0.2 < bounds.radius < 0.3
 
 
 def test_too_few_sparse_points_leave_the_bounds_to_the_cameras():

@@ -50,9 +50,8 @@ def volume(mesh):
 )
 def test_obj_as_tools_write_it(tmp_path, content):
     mesh = read(tmp_path, "box.OBJ", content)
-    assert (len(mesh.vertices), len(mesh.faces), Solid(mesh).open_edges) == (8, 12, 0) and volume(
-        mesh
-    ) == pytest.approx(6)
+    assert (len(mesh.vertices), len(mesh.faces), Solid(mesh).open_edges) == (8, 12, 0)
+    assert volume(mesh) == pytest.approx(6)
 
 
 def test_negative_indices_count_back_from_their_own_line(tmp_path):
@@ -68,7 +67,8 @@ def test_other_formats_are_welded(tmp_path, kind, options):
     box = trimesh.creation.box([1, 2, 3])
     box.visual.vertex_colors = [255, 0, 0, 255]
     mesh = read(tmp_path, f"box.{kind[:3]}", box.export(file_type=kind, **options))
-    assert len(mesh.vertices) == 8 and volume(mesh) == pytest.approx(6)
+    assert len(mesh.vertices) == 8
+    assert volume(mesh) == pytest.approx(6)
 
 
 def test_ply_of_quads_and_triangles(tmp_path):
@@ -86,7 +86,8 @@ def test_glb_parts_are_placed_by_their_nodes(tmp_path):
             trimesh.creation.box(), transform=trimesh.transformations.scale_and_translate(2, [shift, 0, 0])
         )
     mesh = read(tmp_path, "parts.glb", scene.export(file_type="glb"))
-    assert volume(mesh) == pytest.approx(16) and mesh.vertices[:, 0].max() == 11
+    assert volume(mesh) == pytest.approx(16)
+    assert mesh.vertices[:, 0].max() == 11
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,8 @@ def test_signed_distance_equals_a_boxs_closed_form_even_inside_out(tmp_path, qua
 
 def test_open_mesh_has_a_sensible_inside(tmp_path):
     solid = Solid(read(tmp_path, "cup.obj", box_obj(quads=QUADS[:-1])))
-    assert solid.open_edges == 4 and solid.contains(torch.tensor([[0.5, 1, 2.8], [0.5, 1, 3.2]])).tolist() == [
+    assert solid.open_edges == 4
+    assert solid.contains(torch.tensor([[0.5, 1, 2.8], [0.5, 1, 3.2]])).tolist() == [
         True,
         False,
     ]
@@ -132,8 +134,10 @@ def test_extracted_spheres_are_outward_closed_and_their_radii_apart(tmp_path):
     assert chamfer(small, Solid(large)) == pytest.approx(0.1, abs=1e-3)
     Mesh(small.vertices.double() + 1e7, small.faces, torch.ones_like(small.vertices)).save(tmp_path / "ball.ply")
     ball = trimesh.load_mesh(tmp_path / "ball.ply", process=False).apply_translation([-1e7] * 3)
-    assert ball.is_watertight and ball.volume == pytest.approx(4 / 3 * np.pi * 0.5**3, rel=0.01)
-    assert ball.center_mass == pytest.approx([0.1] * 3, abs=1e-3) and (ball.visual.vertex_colors == 255).all()
+    assert ball.is_watertight
+    assert ball.volume == pytest.approx(4 / 3 * np.pi * 0.5**3, rel=0.01)
+    assert ball.center_mass == pytest.approx([0.1] * 3, abs=1e-3)
+    assert (ball.visual.vertex_colors == 255).all()
 
 
 @pytest.mark.parametrize(("order", "name"), [("<", "little"), (">", "big")])
@@ -158,7 +162,8 @@ def test_concave_polygon_covers_only_itself(tmp_path):
 @pytest.mark.parametrize("doubled", [2, 6])
 def test_double_sided_faces_count_once(tmp_path, doubled):
     mesh = read(tmp_path, "box.obj", box_obj(quads=QUADS + [(a, d, c, b) for a, b, c, d in QUADS[:doubled]]))
-    assert volume(mesh) == pytest.approx(6) and Solid(mesh).contains(torch.tensor([[0.1, 0.1, 0.1]])).all()
+    assert volume(mesh) == pytest.approx(6)
+    assert Solid(mesh).contains(torch.tensor([[0.1, 0.1, 0.1]])).all()
 
 
 def glb(tree, blob):
@@ -191,7 +196,8 @@ def test_point_cloud_is_a_truth_with_the_f_score_of_what_is_covered(tmp_path):
     half = Cloud(read_mesh(tmp_path / "half.ply", "--task.true-mesh", may_be_cloud=True).vertices)
     scores = surface_scores(ball, half, threshold=0.02)
     # A band as high as the threshold lies near the rim. A point at the angle a below it is sin(a / 2) away.
-    assert scores["recall"] == 1 and scores["precision"] == pytest.approx(0.52, abs=0.015)
+    assert scores["recall"] == 1
+    assert scores["precision"] == pytest.approx(0.52, abs=0.015)
     assert scores["fscore"] == pytest.approx(2 * 0.52 / 1.52, abs=0.015)
     angles = torch.linspace(0, torch.pi / 2, 1000)
     assert scores["chamfer"] == pytest.approx(

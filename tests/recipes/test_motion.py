@@ -84,7 +84,8 @@ def test_forward_kinematics_equal_scipys_for_any_order_joint_by_joint(tmp_path, 
 )
 def test_bvh_as_tools_write_it(tmp_path, content):
     found = read(tmp_path, content)
-    assert found.names == ["base", "upper arm", "hand"] and found.frame_seconds == 0.04
+    assert found.names == ["base", "upper arm", "hand"]
+    assert found.frame_seconds == 0.04
     torch.testing.assert_close(found.in_world(), read(tmp_path, arm()).in_world())
 
 
@@ -169,14 +170,16 @@ def test_sensors_read_closed_forms_and_each_fault_shows(walk):
         return values[:, :45], 10 * values[:, 45:63], values[:, -15:] / 3
 
     orientations, accelerations, distances = readings(normalize_distances=False)
-    assert accelerations.mean(0).tolist() == pytest.approx([1, 0, 0] * 6, abs=0.01) and distances[
-        0, 0
-    ] == pytest.approx(0.4, abs=1e-4)
-    assert readings()[2][0, 0] == pytest.approx(0.4 / skeleton.height, abs=1e-4) and not readings(uwb=False)[2].any()
+    assert accelerations.mean(0).tolist() == pytest.approx([1, 0, 0] * 6, abs=0.01)
+    assert distances[0, 0] == pytest.approx(0.4, abs=1e-4)
+    assert readings()[2][0, 0] == pytest.approx(0.4 / skeleton.height, abs=1e-4)
+    assert not readings(uwb=False)[2].any()
     assert (readings(acceleration_noise=2)[1] - accelerations).std() == pytest.approx(2, rel=0.1)
     assert (readings(uwb_noise=0.1, normalize_distances=False)[2] - distances).std() == pytest.approx(0.1, rel=0.1)
     biased, noisy = readings(orientation_bias=5)[0] - orientations, readings(orientation_noise=5)[0] - orientations
-    assert biased.abs().max() > 0.02 and biased.std(0).max() < 1e-5 and noisy.std(0).max() > 0.05
+    assert biased.abs().max() > 0.02
+    assert biased.std(0).max() < 1e-5
+    assert noisy.std(0).max() > 0.05
     assert readings(acceleration_limit=0.25)[1].max() == pytest.approx(0.25, abs=1e-3)
     assert len(readings(clip, uwb_rate=5)[2].unique_consecutive(dim=0)) == 30
     assert [
@@ -203,7 +206,8 @@ def test_measures_equal_closed_forms(walk):
     assert sum(share for _, share in measures.segments(skeleton)) == pytest.approx(1)
     height = sum(share * joints[amid].mean().item() for amid, share in measures.segments(skeleton)) + 0.89
     speeding = means(measures.plausibility(Clip(resting[:30], seconds[:30] ** 2 * torch.tensor([0, 0, 1.0])), skeleton))
-    assert speeding["balance_cm"] == pytest.approx(100 * height * 2 / 9.81, rel=1e-3) and speeding["jitter"] < 0.01
+    assert speeding["balance_cm"] == pytest.approx(100 * height * 2 / 9.81, rel=1e-3)
+    assert speeding["jitter"] < 0.01
     assert means(measures.plausibility(Clip(resting[:30], seconds[:30] ** 3 * torch.tensor([1.0, 0, 0])), skeleton))[
         "jitter"
     ] == pytest.approx(6, rel=0.01)
@@ -231,13 +235,13 @@ def test_learns_in_two_phases_and_exports_the_test_clips_only(out, folder, tmp_p
             f"{SMALL} --task.data {folder} --steps 300 --micro-batch-size 8 --eval.every 60 --log.gradients-every 60",
         )
     )
-    assert figures["val/position_cm"] < figures["val/position_cm_baseline"] / 2 and "best_step" in figures
+    assert figures["val/position_cm"] < figures["val/position_cm_baseline"] / 2
+    assert "best_step" in figures
     assert [row["set"] for row in csv.DictReader((out / "results.csv").open())] == ["val", "test/clean", "test/noisy"]
     assert list(curve(out, "gradients/cosine/pose-position")) == [60, 120, 180, 240, 300]
     training, val, test = clips.split_names([path.stem for path in folder.iterdir()])
-    assert len({*training, *val, *test}) == 20 and {
-        path.stem for path in (out / "predictions" / "clean").iterdir()
-    } == set(test)
+    assert len({*training, *val, *test}) == 20
+    assert {path.stem for path in (out / "predictions" / "clean").iterdir()} == set(test)
     gaps = []
     for name in test:
         found, truth = (
@@ -245,7 +249,8 @@ def test_learns_in_two_phases_and_exports_the_test_clips_only(out, folder, tmp_p
         )
         gaps.append(100 * ((found - found[:, :1]) - (truth - truth[:, :1])).norm(dim=-1).mean().item())
     assert np.mean(gaps) == pytest.approx(figures["test/clean/position_cm"], rel=1e-3)
-    assert list(out.glob("media/final/translation-error/*.png")) and list(out.glob("media/val/prediction-truth/*.gif"))
+    assert list(out.glob("media/final/translation-error/*.png"))
+    assert list(out.glob("media/val/prediction-truth/*.gif"))
 
     animate(out, out / "example-recording.csv", tmp_path / "animated.bvh")
     animated, exported = read_bvh(tmp_path / "animated.bvh"), read_bvh(out / "predictions" / "noisy" / f"{test[0]}.bvh")

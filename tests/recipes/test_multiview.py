@@ -61,7 +61,8 @@ def test_targets_of_turned_views_lie_on_one_wall_at_mean_distance_1_under_any_pr
     batch = TrainingSets(recording, 2, (64, 48), (4, 4), degrees=10).__getitems__([0, 1])
     with torch.autocast("cpu", torch.bfloat16):
         truth = geometry.normalized_targets(batch.T_world_camera, batch.intrinsics, batch.depth)
-    assert truth.points.dtype == torch.float32 and 0.5 < (batch.depth > 0).float().mean() < 1
+    assert truth.points.dtype == torch.float32
+    assert 0.5 < (batch.depth > 0).float().mean() < 1
     for points, true_depth, raw_depth, pose in zip(
         truth.points, truth.depth, batch.depth, batch.T_world_camera[:, 0], strict=True
     ):
@@ -150,7 +151,8 @@ def test_validation_is_the_end_of_a_recording_behind_a_gap(room):
     )
     training = TrainingSets(marked, split_point("room", room) - GAP, (8, 8), (2, 6), degrees=0)
     batches = [training.__getitems__([len(training) - 1] * 20) for _ in range(20)]
-    assert max(batch.depth.max() for batch in batches) == 256 and len({batch.depth.shape[1] for batch in batches}) > 3
+    assert max(batch.depth.max() for batch in batches) == 256
+    assert len({batch.depth.shape[1] for batch in batches}) > 3
 
 
 def test_folders_of_frames_are_read_in_order_without_invalid_poses(tmp_path, room, caplog):
@@ -158,14 +160,16 @@ def test_folders_of_frames_are_read_in_order_without_invalid_poses(tmp_path, roo
     write_room(tmp_path / "b", room, 3)
     (folder / "frame-1.pose.txt").write_text("-inf " * 16), (folder / "frame-2.pose.txt").write_text("0 " * 16)
     scenes = read_recordings(tmp_path, (96, 72))
-    assert list(scenes) == ["a/seq", "b"] and "2 of the 12 frames" in caplog.text
+    assert list(scenes) == ["a/seq", "b"]
+    assert "2 of the 12 frames" in caplog.text
     scene, kept = scenes["a/seq"], [0, *range(3, 12)]
     torch.testing.assert_close(
         (scene.T_world_camera, scene.intrinsics, scene.rgb[torch.arange(10)]),
         (room.T_world_camera[kept], room.intrinsics, room.rgb[kept]),
     )
     depth = scene.depth[torch.arange(10)]
-    assert not depth[:, 0, :2].any() and (depth - room.depth[kept])[:, 1:].abs().max() < 0.01
+    assert not depth[:, 0, :2].any()
+    assert (depth - room.depth[kept])[:, 1:].abs().max() < 0.01
     with pytest.raises(UserError, match="need at least 48"):
         split_point("b", scenes["b"])
     (folder / "camera-intrinsics.txt").write_text("585 0 320\n0 585 240\n0 0 1")

@@ -84,7 +84,8 @@ def test_frames_and_photos_are_turned_as_a_player_shows_them(tmp_path):
     assert len(paths) == 2
     for path in paths:
         pixels = np.array(PIL.Image.open(path))
-        assert pixels.shape == (32, 16, 3) and pixels[4].min() > 200 > 50 > pixels[-4].max()
+        assert pixels.shape == (32, 16, 3)
+        assert pixels[4].min() > 200 > 50 > pixels[-4].max()
         assert PIL.Image.open(path).getexif().get(0x0112) is None
 
 
@@ -97,7 +98,9 @@ def test_photos_without_a_pose_are_named_with_advice(tmp_path, capsys):
     (tmp_path / "scene").symlink_to(tmp_path / "empty")
     poses(tmp_path, tmp_path / "scene")
     said = capsys.readouterr().out
-    assert "5 of 7 images have a pose" in said and "0005-5.png, 0006-6.png" in said and "That is few" in said
+    assert "5 of 7 images have a pose" in said
+    assert "0005-5.png, 0006-6.png" in said
+    assert "That is few" in said
 
 
 def test_scene_is_refused_at_every_moment_before_it_is_whole(tmp_path, monkeypatch):

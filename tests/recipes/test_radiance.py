@@ -48,15 +48,18 @@ def test_test_psnr_is_the_mean_over_whole_images_on_white(trained):
         rgb, alpha = (view.rgba / 255).split([3, 1], dim=2)
         scores.append(-10 * (model.render(view.camera).rgb - (rgb * alpha + 1 - alpha)).square().mean().log10().item())
     assert results(trained)["test/psnr"] == pytest.approx(sum(scores) / len(scores), abs=1e-3)
-    assert results(trained)["test/psnr"] > 26 and results(trained)["test/ssim"] > 0.9
+    assert results(trained)["test/psnr"] > 26
+    assert results(trained)["test/ssim"] > 0.9
 
 
 def test_depth_lies_on_the_true_surface_and_empty_space_is_dropped(trained):
     model, camera = load_model(trained), shapes.built_in_scene(downscale=3).test[0].camera
     seen, (origins, directions) = model.render(camera), camera.rays()
     points = (origins + seen.depth.view(-1, 1) * directions)[seen.opacity.flatten() > 0.9]
-    assert len(points) > 100 and shapes.signed_distance(points).abs().median() < 0.05
-    assert model.grid.resolution == 48 and len(model.grid.cells) < 0.4 * 48**3
+    assert len(points) > 100
+    assert shapes.signed_distance(points).abs().median() < 0.05
+    assert model.grid.resolution == 48
+    assert len(model.grid.cells) < 0.4 * 48**3
 
 
 def test_run_folder_renders_again_in_a_fresh_process_without_the_data(trained):
@@ -64,7 +67,8 @@ def test_run_folder_renders_again_in_a_fresh_process_without_the_data(trained):
     code += "; print(m.render(m.orbit.camera(0.3, 24)).rgb.mean().item())"
     model = load_model(trained)
     expected = model.render(model.orbit.camera(0.3, 24)).rgb.mean().item()
-    assert expected < 0.98 and float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(expected)
+    assert expected < 0.98
+    assert float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(expected)
     assert PIL.Image.open(trained / "media/final/turntable/step-00000320.gif").n_frames == 3
     assert PIL.Image.open(trained / "media/val/render-truth-error-depth-opacity/step-00000320.png").size == (160, 32)
 
@@ -85,7 +89,8 @@ def test_photos_without_alpha_get_an_unbounded_field(out, tmp_path):
     train(
         "radiance", out, f"{SMALL} --task.resolution 64 --task.data {write_blender_scene(tmp_path / 's', on_grey=True)}"
     )
-    assert not load_model(out).bounds.is_bounded and results(out)["test/psnr"] > 22
+    assert not load_model(out).bounds.is_bounded
+    assert results(out)["test/psnr"] > 22
 
 
 def test_missing_folder_is_named_before_anything_is_written(out):
@@ -120,4 +125,5 @@ def test_skipping_empty_space_misses_no_sample():
     marks = paths.first[:, None] + step_length(grid) * (torch.arange(80) + 0.5)
     cells, _ = grid.locate(paths.points(torch.arange(3000), marks))
     every = ((cells >= 0) & (marks < paths.last[:, None]).flatten()).sum()
-    assert every > 100 and abs(len(march(grid, paths, jitter=False).rays) - every) <= 1  # one may lie on a face
+    assert every > 100
+    assert abs(len(march(grid, paths, jitter=False).rays) - every) <= 1

@@ -28,7 +28,8 @@ def test_tum_pairs_frames_by_time_and_counts_5000_a_metre(tmp_path):
     (folder / "depth.txt").write_text("".join(f"{start + t} depth/{n}.png\n" for n, t in enumerate((0.01, 1.5, 1.99))))
     (folder / "groundtruth.txt").write_text("".join(f"{start + n / 100} {n} 0 1 {quaternion}\n" for n in range(201)))
     [found] = read_recordings(tmp_path, (32, 24)).values()
-    assert found.rgb[BOTH][:, 0, 0, 0].tolist() == [0, 2] and found.depth[BOTH][:, 0, 0].tolist() == [1, 3]
+    assert found.rgb[BOTH][:, 0, 0, 0].tolist() == [0, 2]
+    assert found.depth[BOTH][:, 0, 0].tolist() == [1, 3]
     assert found.T_world_camera[:, :3, 3].tolist() == [[0, 0, 1], [200, 0, 1]]
     assert found.T_world_camera[0, :3, :3].numpy() == pytest.approx(TURN.as_matrix(), abs=1e-6)
     assert (found.intrinsics * torch.tensor([640, 480] * 2)).tolist() == pytest.approx([535.4, 539.2, 320.6, 248.1])

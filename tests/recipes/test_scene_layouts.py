@@ -159,7 +159,8 @@ def test_dtu_has_projections_of_any_scale_a_sphere_and_outlines(tmp_path):
         write_images(tmp_path / folder, 3, (8, 6), name="{}.png")
     scene = load_scene(tmp_path, 1, 0)
     assert_sees(scene.train[0].camera, projection, first_pixel=0)
-    assert scene.region == [1, 2, 3, 2] and scene.train[0].rgba[..., 3].max() == 0
+    assert scene.region == [1, 2, 3, 2]
+    assert scene.train[0].rgba[..., 3].max() == 0
 
 
 def test_pickled_poses_are_not_loaded(tmp_path):

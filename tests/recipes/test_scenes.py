@@ -81,13 +81,15 @@ def test_json_as_editors_save_it(tmp_path, encoding):
 def test_missing_frames_are_counted_in_a_warning(tmp_path, caplog):
     write_scene(tmp_path, count=5)
     (tmp_path / "images" / "1.png").unlink(), (tmp_path / "images" / "3.png").unlink()
-    assert len(cameras(tmp_path)) == 3 and "2 of the 5 frames" in caplog.text
+    assert len(cameras(tmp_path)) == 3
+    assert "2 of the 5 frames" in caplog.text
 
 
 def test_splits_come_from_files_or_lists_or_are_held_out(tmp_path):
     write_scene(tmp_path, count=17, frame=lambda n: {"fl_x": n + 1})
     scene = load_scene(tmp_path, 1, val_views=4)
-    assert [view.camera.fx for view in scene.val] == [5, 13] and len(scene.train) == 15
+    assert [view.camera.fx for view in scene.val] == [5, 13]
+    assert len(scene.train) == 15
     write_scene(
         tmp_path, count=5, top={"fl_x": 1, "val_filenames": ["images/0.png"], "test_filenames": ["images/1.png"]}
     )
@@ -104,7 +106,8 @@ def test_shrinking_does_not_bleed_hidden_colour_and_16_bits_are_scaled(tmp_path)
     )
     PIL.Image.fromarray(np.full((2, 2), 0x8000, np.uint16)).save(tmp_path / "images" / "1.png")
     first, second, _ = load_scene(tmp_path, 2, 0).train
-    assert first.rgba.tolist() == [[[255, 0, 0, 128]]] and second.rgba.tolist() == [[[128, 128, 128, 255]]]
+    assert first.rgba.tolist() == [[[255, 0, 0, 128]]]
+    assert second.rgba.tolist() == [[[128, 128, 128, 255]]]
 
 
 def test_exif_turn_applies_only_where_the_stated_shape_calls_for_it(tmp_path):
@@ -171,7 +174,8 @@ def test_bounds_hold_the_subject_at_any_scale_and_offset(is_cut_out):
         view.camera.T_world_camera[:3, 3] = view.camera.position * 40 + offset
         views.append(View(view.camera, view.rgba if is_cut_out else torch.full_like(view.rgba, 255)))
     bounds = find_bounds(views)
-    assert bounds.is_bounded == is_cut_out and 0.98 < bounds.radius / 40 < 1.3
+    assert bounds.is_bounded == is_cut_out
+    assert 0.98 < bounds.radius / 40 < 1.3
     points = torch.rand(100_000, 3, generator=torch.Generator().manual_seed(0)) * 2.4 - 1.2
     inside = points[shapes.signed_distance(points) < 0] * 40 + offset
     assert (inside - torch.tensor(bounds.center)).abs().max() < bounds.radius

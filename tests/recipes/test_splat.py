@@ -37,11 +37,14 @@ def trained(tmp_path_factory, flags):
 
 def test_it_grows_to_its_budget_and_finds_the_surface(trained):
     counts = list(curve(trained, "train/splats").values())
-    assert counts[0] < 300 and 500 < counts[-1] <= 32 * 32 and results(trained)["test/psnr"] > 24
+    assert counts[0] < 300
+    assert 500 < counts[-1] <= 32 * 32
+    assert results(trained)["test/psnr"] > 24
     camera = shapes.built_in_scene(downscale=3).test[0].camera
     seen, (origins, directions) = load_model(trained).render(camera), camera.rays()
     points = (origins + seen.depth.view(-1, 1) * directions)[seen.opacity.flatten() > 0.9]
-    assert len(points) > 100 and shapes.signed_distance(points).abs().median() < 0.1
+    assert len(points) > 100
+    assert shapes.signed_distance(points).abs().median() < 0.1
 
 
 def test_ply_shows_the_same_picture_to_an_independent_reader_and_renderer(trained):
@@ -57,7 +60,8 @@ def test_ply_shows_the_same_picture_to_an_independent_reader_and_renderer(traine
     camera = shapes.built_in_scene(downscale=3).test[1].camera
     shape = columns(*"xyz"), numbered("scale", 3), numbered("rot", 4), columns("opacity")[:, 0]
     image = dense_render(*shape, coefficients, camera, is_antialiased=True).float()
-    assert len(vertices.properties) == 62 and coefficients[:, 9:].abs().max() > 0.01
+    assert len(vertices.properties) == 62
+    assert coefficients[:, 9:].abs().max() > 0.01
     expected = (image[:3] + image[3:]).clamp(0, 1).permute(1, 2, 0)
     torch.testing.assert_close(load_model(trained).render(camera).rgb, expected, atol=5e-3, rtol=0)
 
@@ -116,7 +120,9 @@ def test_undistorted_photo_is_that_of_a_pinhole_camera():
     pinhole.T_world_camera[:3, 3] *= shapes.DISTANCE / math.hypot(1.6, 1, 1)
     lens = dataclasses.replace(pinhole, distortion=(0.9, 0, 0.02, 0, 0, 0, 0, 0))
     view, truth = undistorted(View(lens, shapes.render(lens))), shapes.render(pinhole)[..., 3].float()
-    assert view.mask[30, 40] and not view.mask[0, 0] and not view.camera.has_lens
+    assert view.mask[30, 40]
+    assert not view.mask[0, 0]
+    assert not view.camera.has_lens
     assert (view.rgba[..., 3] - truth)[view.mask].abs().mean() < (shapes.render(lens)[..., 3] - truth).abs().mean() / 3
 
 
@@ -125,8 +131,10 @@ def test_render_writes_a_video_of_any_size(trained, tmp_path, path, size):
     render(trained, tmp_path / "a.mp4", path, size=size, seconds=1, fps=12)
     with av.open(tmp_path / "a.mp4") as container:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]) / 255
-    assert frames.shape == (12, size[1], size[0], 3) and frames[:, 0, 0].min() > 0.9
-    assert frames.min((1, 2, 3)).max() < 0.6 and np.abs(frames[0] - frames[6]).mean() > 0.01
+    assert frames.shape == (12, size[1], size[0], 3)
+    assert frames[:, 0, 0].min() > 0.9
+    assert frames.min((1, 2, 3)).max() < 0.6
+    assert np.abs(frames[0] - frames[6]).mean() > 0.01
     with pytest.raises(UserError, match="exists"):
         render(trained, tmp_path / "a.mp4")
     with pytest.raises(UserError, match="Known: colour, depth"):

@@ -73,7 +73,8 @@ def test_file_is_filmed_without_a_run_also_where_a_folders_name_has_a_colon(trai
     render(folder.relative_to(tmp_path) / "a.PLY", size=(32, 32), seconds=0.1)
     with av.open(folder / "orbit.mp4") as container:
         frame = next(container.decode(video=0)).to_ndarray(format="rgb24")
-    assert frame[0, 0].min() > 230 and frame[12:20, 12:20].min() < 150
+    assert frame[0, 0].min() > 230
+    assert frame[12:20, 12:20].min() < 150
 
 
 def test_file_is_scored_as_its_run_and_trained_on(trained, flags, out, other):

@@ -94,7 +94,9 @@ def test_camera_that_sees_nothing_gives_the_background():
     splats = splats._replace(means=(splats.means + 50 * camera.position).requires_grad_())
     image = render(splats, camera, 15)[1]
     image.sum().backward()
-    assert image[:3].eq(0).all() and image[3].eq(1).all() and splats.means.grad.eq(0).all()
+    assert image[:3].eq(0).all()
+    assert image[3].eq(1).all()
+    assert splats.means.grad.eq(0).all()
 
 
 def test_kernel_needs_no_folder_for_a_cache():

@@ -36,9 +36,12 @@ def ring_distance(points):
 
 def test_sdf_learns_a_ring_far_from_the_origin_and_gives_it_back_there(out, ring):
     figures = results(train("sdf", out, f"{SDF} --task.data {ring} --steps 400"))
-    assert figures["val/iou"] == figures["val/iou_level2"] > 0.95 and figures["val/iou"] > figures["val/iou_level0"]
+    assert figures["val/iou"] == figures["val/iou_level2"] > 0.95
+    assert figures["val/iou"] > figures["val/iou_level0"]
     mesh = trimesh.load_mesh(out / "mesh.ply", process=False)
-    assert np.abs(ring_distance(mesh.vertices)).mean() < 0.3 and mesh.is_watertight and mesh.euler_number == 0
+    assert np.abs(ring_distance(mesh.vertices)).mean() < 0.3
+    assert mesh.is_watertight
+    assert mesh.euler_number == 0
     assert 0.02 < figures["val/chamfer"] < 0.3
     points = CENTER + np.random.default_rng(0).uniform(-40, 40, (50_000, 3))
     is_inside, seems_inside = ring_distance(points) < 0, (load_model(out)(torch.tensor(points)) < 0).numpy()
@@ -89,8 +92,11 @@ def test_surface_finds_the_built_in_shapes(out):
     figures = results(train("surface", out, f"{SURFACE} --task.downscale 2 --steps 350 --micro-batch-size 256"))
     mesh = trimesh.load_mesh(out / "mesh.ply", process=False)
     gaps = shapes.signed_distance(torch.tensor(mesh.vertices).float()).abs()
-    assert gaps.mean() < 0.04 and gaps.mean() / 2 < figures["val/chamfer"] < 0.05
-    assert figures["test/psnr"] > 20 and figures["val/eikonal"] < 0.2 and weights(out)["field.levels"] == 4
+    assert gaps.mean() < 0.04
+    assert gaps.mean() / 2 < figures["val/chamfer"] < 0.05
+    assert figures["test/psnr"] > 20
+    assert figures["val/eikonal"] < 0.2
+    assert weights(out)["field.levels"] == 4
     red, _, blue, _ = mesh.visual.vertex_colors[np.linalg.norm(mesh.vertices - [0.42, -0.3, 0.29], axis=1) < 0.15].mean(
         0
     )
@@ -114,7 +120,8 @@ def test_hash_grid_is_continuous_and_uses_its_whole_table():
         grid.tables[1].normal_()
     points = torch.rand(20_000, 3) * 2 - 1
     torch.testing.assert_close(grid(points)[:, 0], (points[:, 0] + 1) * 2)
-    assert (grid(points + 1e-4) - grid(points)).abs().max() < 0.1 and not grid(points, levels=1)[:, 1].any()
+    assert (grid(points + 1e-4) - grid(points)).abs().max() < 0.1
+    assert not grid(points, levels=1)[:, 1].any()
     grid(points).sum().backward()
     assert grid.tables[1].grad.min() > grid.tables[1].grad.mean() / 3
 

@@ -27,14 +27,16 @@ def test_val_loss_is_nats_per_character_of_the_last_tenth(out, file):
         nats += F.cross_entropy(model(window[None, :-1])[0], model.token_of(window[1:]), reduction="sum").item()
     assert results(out)["val/loss"] == pytest.approx(nats / (len(codes) - 1), rel=1e-5)
     assert results(out)["val/loss"] < 0.7 * math.log(len(set(TEXT)))
-    assert model.head.weight is model.embedding.weight and "head.weight" not in weights(out)
+    assert model.head.weight is model.embedding.weight
+    assert "head.weight" not in weights(out)
     assert ("val/sample/text_summary", 60) in board_events(out)
 
 
 def test_model_never_sees_the_future(out):
     model = load_model(train("text", out, f"{SMALL} --steps 5"))
     first, second = (model(torch.tensor([[*map(ord, text)]]))[0] for text in ("one plus two", "one plus six"))
-    assert torch.equal(first[:9], second[:9]) and not torch.equal(first[9], second[9])
+    assert torch.equal(first[:9], second[:9])
+    assert not torch.equal(first[9], second[9])
 
 
 def test_two_processes_and_a_stop_give_the_same_model(out, other):

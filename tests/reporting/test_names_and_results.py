@@ -91,7 +91,9 @@ def test_results_hold_no_value_of_an_earlier_step(out):
     task = with_term("early", lambda _, progress: 1.0 if progress.step < 4 else None)
     fit(task, out, steps=8, log={"every": 2}, eval={"every": 2}, stop_at=6)
     fit(task, out, steps=8, log={"every": 2}, eval={"every": 2})
-    assert curve(out, "train/early") and curve(out, "val/early") and not [key for key in results(out) if "early" in key]
+    assert curve(out, "train/early")
+    assert curve(out, "val/early")
+    assert not [key for key in results(out) if "early" in key]
 
 
 def test_evaluation_hands_a_loss_that_writes_into_its_batch_a_fresh_one_for_its_second_try(out):

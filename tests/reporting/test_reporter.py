@@ -60,7 +60,8 @@ def test_interval_means_cover_every_step(out, other):
     assert record["train/loss"] == pytest.approx(record["train/mse"] + record["train/size"])
     assert record["perf/samples_per_second"] == pytest.approx(4 * 32 / record["perf/seconds"])
     assert record["perf/seconds_left"] == pytest.approx(record["perf/seconds"] * 3 / 4)
-    assert 0 < record["perf/data_wait_share"] < 1 and record["perf/peak_memory_gb"] > 0.05
+    assert 0 < record["perf/data_wait_share"] < 1
+    assert record["perf/peak_memory_gb"] > 0.05
 
 
 def test_tensorboard_reads_scalars_and_each_kind_of_media(drawn):
@@ -78,27 +79,33 @@ def test_tensorboard_reads_scalars_and_each_kind_of_media(drawn):
 
 def test_media_files_hold_what_was_drawn_and_stay_in_their_folder(drawn):
     grid = np.array(PIL.Image.open(drawn / "media/train/grid/step-00000003.png"))
-    assert grid.shape == (5, 14, 3) and (grid == 51).all()
+    assert grid.shape == (5, 14, 3)
+    assert (grid == 51).all()
     video = PIL.Image.open(drawn / "media/train/video/step-00000003.gif")
     assert (video.n_frames, video.info["duration"]) == (3, 200)
     header, body = (drawn / "media/train/mesh/step-00000003.ply").read_bytes().split(b"end_header\n")
-    assert b"element vertex 3" in header and len(body) == 3 * 15 + 13
+    assert b"element vertex 3" in header
+    assert len(body) == 3 * 15 + 13
     assert all(path.is_relative_to(drawn / "media") for path in drawn.parent.rglob("words/*.txt"))
 
 
 def test_users_text_stays_text_in_the_spreadsheet_and_the_page(drawn, with_charts):
     report.main([str(drawn)])
     header, row = csv.reader((drawn / "results.csv").open())
-    assert header[2].startswith("'@") and row == ["val/=cmd()", "8", "18.0"]
+    assert header[2].startswith("'@")
+    assert row == ["val/=cmd()", "8", "18.0"]
     tags = []
 
     class Tags(html.parser.HTMLParser):
         def handle_starttag(self, tag, attributes):
             tags.append(tag)
-            assert dict(attributes).get("src", "data:").startswith("data:") and "href" not in dict(attributes)
+            assert dict(attributes).get("src", "data:").startswith("data:")
+            assert "href" not in dict(attributes)
 
     Tags().feed((drawn / "report.html").read_text())
-    assert "script" not in tags and tags.count("img") == 6 and tags.count("svg") > 5
+    assert "script" not in tags
+    assert tags.count("img") == 6
+    assert tags.count("svg") > 5
 
 
 def test_report_opens_in_a_browser(drawn, tmp_path, with_charts):
@@ -106,17 +113,22 @@ def test_report_opens_in_a_browser(drawn, tmp_path, with_charts):
     if not (browser := shutil.which("chromium")):
         pytest.skip("needs chromium on the PATH")
     options = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
-    options += " --disable-component-update --dump-dom" + " --no-sandbox" * (os.geteuid() == 0)
+    options += " --disable-component-update --dump-dom"
+    if os.geteuid() == 0:
+        options += " --no-sandbox"
     command = [browser, *options.split(), f"--user-data-dir={tmp_path}", (drawn / "report.html").as_uri()]
     page = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert f"<title>{drawn.name}</title>" in page and "<svg" in page and "&lt;script&gt;" in page
+    assert f"<title>{drawn.name}</title>" in page
+    assert "<svg" in page
+    assert "&lt;script&gt;" in page
 
 
 def test_report_compares_finished_and_unfinished_runs(out, other, tmp_path):
     train("Regression", out, "--steps 20"), train("Regression", other, "--steps 20 --optim.lr 0.02", stop_at=15)
     report.main([str(out), str(other), "--out", str(tmp_path / "both.html")])
     page = (tmp_path / "both.html").read_text()
-    assert f"{results(out)['val/mse']:.5g}" in page and "it is not finished" in page
+    assert f"{results(out)['val/mse']:.5g}" in page
+    assert "it is not finished" in page
     assert "optim.lr" in page.split("Settings that differ")[1].split("Curves")[0]
     with pytest.raises(UserError, match="not a run folder"):
         report.main([str(out / "logs")])
@@ -125,8 +137,10 @@ def test_report_compares_finished_and_unfinished_runs(out, other, tmp_path):
 def test_launch_is_recorded_with_a_log_and_a_trace_per_process(out):
     Job("Regression", out, "--steps 9 --note first-try --profile --log.level warning", processes=2).succeed()
     [launch] = json.loads((out / "run.json").read_text())["launches"]
-    assert launch["versions"]["torch"] == torch.__version__ and launch["note"] == "first-try"
-    assert "--steps 9" in launch["command"] and launch["processes"] == 2
+    assert launch["versions"]["torch"] == torch.__version__
+    assert launch["note"] == "first-try"
+    assert "--steps 9" in launch["command"]
+    assert launch["processes"] == 2
     if (ROOT / ".git").exists():
         assert (
             launch["git"]["commit"]
@@ -145,10 +159,14 @@ def test_terminal_gets_a_bar_and_a_file_plain_lines(out, other, capsys):
     command = [sys.executable, ROOT / "train.py", *words("Regression", out, "--steps 20")]
     subprocess.run(["bash", "-c", 'stty cols 100 rows 30 <&1; "$@"', "-", *command], stdout=terminal, check=True)
     shown = os.read(reader, 2**16).decode()
-    assert "100%|" in shown and "steps/s" in shown and " left" in shown
+    assert "100%|" in shown
+    assert "steps/s" in shown
+    assert " left" in shown
     train("Regression", other, "--steps 20")
     plain = capsys.readouterr().out
-    assert "\r" not in plain and "step 20/20" in plain and str(other / "model.safetensors") in plain
+    assert "\r" not in plain
+    assert "step 20/20" in plain
+    assert str(other / "model.safetensors") in plain
 
 
 def test_wandb_is_one_run_across_restarts_with_media_and_artifacts(out, tmp_path):
@@ -178,9 +196,8 @@ def test_wandb_is_one_run_across_restarts_with_media_and_artifacts(out, tmp_path
     ]
     runs = [record.run for record in records if record.HasField("run")]
     run_id = json.loads((out / "run.json").read_text())["run_id"]
-    assert len(runs) >= 2 and {(r.run_id, r.project, r.entity, r.display_name) for r in runs} == {
-        (run_id, "p", "e", "n")
-    }
+    assert len(runs) >= 2
+    assert {(r.run_id, r.project, r.entity, r.display_name) for r in runs} == {(run_id, "p", "e", "n")}
     rows = [
         {item.key or "/".join(item.nested_key): item.value_json for item in r.history.item}
         for r in records
@@ -225,7 +242,8 @@ def test_two_open_runs_have_a_wandb_run_each(tmp_path):
 def test_progress_line_shows_each_term(out, capsys):
     train("TwoTerms", out, "--steps 4 --loss-weights size 0")
     [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("step 4/4") and "size" in line]
-    assert f"size {curve(out, 'train/size')[4]:.4g}" in line and "mse" in line
+    assert f"size {curve(out, 'train/size')[4]:.4g}" in line
+    assert "mse" in line
 
 
 @pytest.mark.parametrize("failing", ["__init__", "add", "finish"])
@@ -234,11 +252,13 @@ def test_failing_tracker_never_ends_a_run(out, monkeypatch, capsys, failing):
     for method in ("__init__", "add", "finish"):
         monkeypatch.setattr(Wandb, method, lambda *_, method=method: 1 / (method != failing) and None)
     train("Regression", out, "--steps 20 --log.every 1 --track.to wandb --track.artifacts none")
-    assert results(out)["step"] == 20 and 1 <= capsys.readouterr().err.count("ZeroDivisionError") <= 5
+    assert results(out)["step"] == 20
+    assert 1 <= capsys.readouterr().err.count("ZeroDivisionError") <= 5
 
 
 def test_report_has_pictures_before_curves_and_no_chart_of_a_point_or_a_constant(out, with_charts):
     page = (train("Measured", out, "--steps 30") / "report.html").read_text()
     charts = re.findall(r'<svg [^>]*aria-label="([^"]*)"', page)
-    assert "train/loss = train/mse" in charts and not {"val/mse", "train/lr", "train/skipped_steps"} & set(charts)
+    assert "train/loss = train/mse" in charts
+    assert not {"val/mse", "train/lr", "train/skipped_steps"} & set(charts)
     assert page.index("<table") < page.index("<img") < page.index("<svg")

@@ -64,7 +64,8 @@ def test_callers_random_numbers_and_settings_are_its_own(out, mode):
         assert settings() == before
         drawn.append(draw())
     drawn.append(draw())
-    assert settings() == before and handlers() == installed
+    assert settings() == before
+    assert handlers() == installed
     seed_all()
     assert drawn == [draw() for _ in drawn]
 
@@ -74,7 +75,8 @@ def test_process_is_put_back_after_an_error_too(out):
     before, installed = settings(), handlers()
     with pytest.raises(UserError):
         train("Measured", out, "--freeze nothing")
-    assert settings() == before and handlers() == installed
+    assert settings() == before
+    assert handlers() == installed
     assert np.random.randn() == np.random.RandomState(0).randn(2)[1]
 
 

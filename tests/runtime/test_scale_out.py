@@ -115,7 +115,8 @@ def test_sharded_checkpoint_resumes_on_other_process_counts(out, unsharded):
 )
 def test_combination_that_cannot_work_is_refused_by_name(out, task, flags, named):
     output = Job(task, out, flags, processes=2).fail().output
-    assert output.count(named) == 1 and "Traceback" not in output
+    assert output.count(named) == 1
+    assert "Traceback" not in output
 
 
 def test_evaluation_leaves_a_sharded_bf16_run_as_it_is(out, other):

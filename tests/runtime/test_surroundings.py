@@ -48,7 +48,8 @@ def test_cores_that_slurm_has_bound_are_not_divided_again(monkeypatch, slurm, th
 
 def test_lost_peer_is_known_from_nccl_too():
     error = torch.distributed.DistBackendError("NCCL error: remote process exited or there was a network error")
-    assert is_lost_peer(error) and not is_lost_peer(RuntimeError("Broken pipe"))
+    assert is_lost_peer(error)
+    assert not is_lost_peer(RuntimeError("Broken pipe"))
 
 
 def test_launchers_accumulation_is_refused_unless_it_is_the_runs(out, other, monkeypatch, capsys):

@@ -16,7 +16,8 @@ def test_stuck_process_is_named_with_its_place_and_stacks(out, processes):
     job = Job("Regression", out, "--distributed.timeout-minutes 0.1", processes, env={"FAULT": f"step 5 hang {stuck}"})
     job.wait_until(lambda: "the stacks of all its threads" in job.output)
     job.kill()
-    assert "Step 6 has taken" in job.output and f"process {stuck}: is in fault (tasks.py:" in job.output
+    assert "Step 6 has taken" in job.output
+    assert f"process {stuck}: is in fault (tasks.py:" in job.output
     assert processes == 1 or "process 0: is in the backward pass, or waits" in job.output
     assert "in losses" in (out / "logs" / f"process-{stuck}.log").read_text()
 
@@ -31,7 +32,8 @@ def test_stop_signal_that_cannot_be_served_is_explained(out, tmp_path):
     os.kill(job.processes[0].pid, signal.SIGTERM)
     job.wait_until(lambda: "the stacks of all its threads" in job.output)
     job.kill()
-    assert "SIGTERM has come" in job.output and "is in fault (tasks.py:" in job.output
+    assert "SIGTERM has come" in job.output
+    assert "is in fault (tasks.py:" in job.output
 
 
 @pytest.mark.parametrize(("way", "rank"), [("slow data", 0), ("slow evaluation", 0)])

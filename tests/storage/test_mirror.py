@@ -40,7 +40,8 @@ class Server:
                 fs.pipe_file("runs/probe", b"up" * 1000)
                 return
             except Exception:
-                assert time.monotonic() < deadline and self.process.poll() is None, (self.folder / "log").read_text()
+                assert time.monotonic() < deadline, (self.folder / "log").read_text()
+                assert self.process.poll() is None, (self.folder / "log").read_text()
                 time.sleep(0.3)
 
     def kill(self):
@@ -80,7 +81,8 @@ def test_empty_disk_resumes_from_s3_also_after_the_server_went_away_in_mid_uploa
             server.kill()
         if step.step == 22:
             step.request_stop()
-    assert checkpoints(out)[-1] == 22 and "Could not mirror" in capsys.readouterr().err
+    assert checkpoints(out)[-1] == 22
+    assert "Could not mirror" in capsys.readouterr().err
 
     shutil.rmtree(out)
     with pytest.raises(UserError, match="Cannot reach"):
@@ -101,9 +103,8 @@ def test_damaged_mirror_falls_back_and_fresh_sets_it_aside(out, other, tmp_path)
     shutil.rmtree(out)
     assert_same_run(train("Regression", out, flags), train("Regression", other, FLAGS))
     train("Regression", out, f"{flags} --fresh --steps 5")
-    assert checkpoints(tmp_path / "mirror") == [5] and list(
-        tmp_path.glob("mirror/set-aside/*/checkpoints/step-00000030")
-    )
+    assert checkpoints(tmp_path / "mirror") == [5]
+    assert list(tmp_path.glob("mirror/set-aside/*/checkpoints/step-00000030"))
 
 
 def test_mirror_of_another_run_is_refused(out, other, tmp_path):
@@ -118,7 +119,8 @@ def test_mirror_of_another_run_is_refused(out, other, tmp_path):
     with pytest.raises(UserError, match="holds another run"):
         train("Regression", tmp_path / "branch", f"{flags} --resume {out}/checkpoints/step-00000025")
     stored = [(folder / "checkpoints/step-00000030/state.json").read_text() for folder in (out, tmp_path / "mirror")]
-    assert checkpoints(tmp_path / "mirror") == [25, 30] and stored[0] == stored[1]
+    assert checkpoints(tmp_path / "mirror") == [25, 30]
+    assert stored[0] == stored[1]
 
 
 def test_empty_disk_resumes_in_the_right_phase(out, other, tmp_path):

@@ -53,7 +53,8 @@ def test_tied_turned_and_compiled_weights_export_and_resume(out, other):
     safetensors.torch.load_model(plain, out / "model.safetensors", strict=True)
     torch.testing.assert_close(plain(torch.ones(4)), trained(torch.ones(4)))
     with safetensors.safe_open(out / "model.safetensors", "pt") as file:
-        assert file.metadata()["format_version"] == "1" and json.loads(file.metadata()["config"])["steps"] == 6
+        assert file.metadata()["format_version"] == "1"
+        assert json.loads(file.metadata()["config"])["steps"] == 6
 
 
 def test_views_into_one_buffer_export(out):
@@ -120,7 +121,9 @@ def test_weights_that_do_not_fit_are_listed(out, tmp_path, capsys):
         train("Regression", out, flags)
     train("Regression", out, f"{flags} --no-init-strict")
     for text in (str(error.value), capsys.readouterr().err):
-        assert "missing: head.bias" in text and "unexpected: extra" in text and "head.weight (file (5, 16)" in text
+        assert "missing: head.bias" in text
+        assert "unexpected: extra" in text
+        assert "head.weight (file (5, 16)" in text
     assert torch.equal(weights(out)["body.0.weight"], state["body.0.weight"])
 
 

@@ -93,7 +93,9 @@ def test_pinning_reaches_the_tensors_of_a_dataclass(monkeypatch):
 def test_large_tensor_is_copied_whole_and_apart():
     tensor = torch.randn(1025, 2049).T
     made = host_copy(tensor)
-    assert made.is_contiguous() and torch.equal(made, tensor) and made.data_ptr() != tensor.data_ptr()
+    assert made.is_contiguous()
+    assert torch.equal(made, tensor)
+    assert made.data_ptr() != tensor.data_ptr()
     assert host_copy(tensor, torch.preserve_format).stride() == tensor.stride()
 
 

@@ -44,7 +44,8 @@ def test_cameras_that_jump_about_are_put_in_order():
 def test_recipe_renders_from_its_checkpoint_at_any_size(out, recipe, flags):
     scene = load_scene(train(recipe, out, f"{flags} --batch-size 64", stop_at=1), None)
     layers = render_layers(*scene, dataclasses.replace(viewpoints_of(*scene)["orbit"][0], width=14, height=9))
-    assert "depth" in layers and {layer.shape for layer in layers.values()} == {(9, 14, 3)}
+    assert "depth" in layers
+    assert {layer.shape for layer in layers.values()} == {(9, 14, 3)}
 
 
 def test_what_cannot_be_viewed_is_refused_with_the_fix(out, other):

@@ -64,8 +64,10 @@ def test_phases_equal_two_hand_written_loops_and_read_as_one_run(out, flags):
             optimizer.step()
         model.body.requires_grad_(False)
     assert_close(out, model.state_dict())
-    assert list(curve(out, "train/loss")) == list(range(1, 11)) and results(out)["step"] == 10
-    assert (out / "bias.txt").exists() and (out / "report.html").exists()
+    assert list(curve(out, "train/loss")) == list(range(1, 11))
+    assert results(out)["step"] == 10
+    assert (out / "bias.txt").exists()
+    assert (out / "report.html").exists()
 
 
 @pytest.mark.parametrize("stop_at", [3, 6, 8, 10])
@@ -77,13 +79,15 @@ def test_run_resumes_in_the_right_phase(out, other, flags, stop_at):
 
 def test_length_given_as_a_flag_is_shared_in_proportion(out, flags):
     train("TwoTerms", out, f"{flags} --steps 5")
-    assert checkpoints(out / "phases" / "first") == [3] and checkpoints(out / "phases" / "second") == [5]
+    assert checkpoints(out / "phases" / "first") == [3]
+    assert checkpoints(out / "phases" / "second") == [5]
 
 
 def test_longer_run_stretches_only_what_nothing_builds_on(out, flags, capsys):
     train("TwoTerms", out, flags)
     assert [step.step for step in steps("TwoTerms", out, f"{flags} --steps 20")] == [11, 12, 13, 14]
-    assert "keeps its length" in capsys.readouterr().err and results(out)["step"] == 14
+    assert "keeps its length" in capsys.readouterr().err
+    assert results(out)["step"] == 14
     with pytest.raises(UserError, match="--seed: 0 -> 1"):
         train("TwoTerms", out, f"{flags} --steps 20 --seed 1")
 

@@ -10,17 +10,23 @@ from accel_train import import_extra
 
 def triangulate(vertices: Any, polygons: Any) -> Any:
     """(F, 3). A convex polygon becomes a fan. Over any other one, a fan would cover what is outside it."""
-    by_corners = defaultdict(list)
-    for polygon in () if isinstance(polygons, np.ndarray) else polygons:
-        by_corners[len(polygon)].append(polygon)
     triangles = [np.zeros((0, 3), np.int64)]
-    for group in [polygons] if isinstance(polygons, np.ndarray) else by_corners.values():
+    for group in _grouped_by_corners(polygons):
         group = np.asarray(group).astype(np.int64)
         if group.size and not (group.min() >= 0 and group.max() < len(vertices) and np.isfinite(vertices[group]).all()):
             raise ValueError("it has faces whose vertices are missing or not finite")
         if group.size and group.shape[1] >= 3:
             triangles += _triangles_of(vertices, group)
     return np.concatenate(triangles)
+
+
+def _grouped_by_corners(polygons: Any) -> list[Any]:
+    if isinstance(polygons, np.ndarray):
+        return [polygons]
+    groups = defaultdict(list)
+    for polygon in polygons:
+        groups[len(polygon)].append(polygon)
+    return list(groups.values())
 
 
 def _triangles_of(vertices: Any, polygons: Any) -> list[Any]:
