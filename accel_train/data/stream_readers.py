@@ -71,16 +71,16 @@ def _judge_copies(name: str, readings: list[Reading], has_shards: bool) -> Hazar
 
 
 def _judge_parts(name: str, readings: list[Reading], is_trained_on: bool) -> Hazard | None:
-    served = [reading for reading in readings if reading.samples]
+    with_samples = [reading for reading in readings if reading.samples]
     idle = [reading for reading in readings if not reading.samples and (is_trained_on or reading.error)]
-    if served and idle:
+    if with_samples and idle:
         return Hazard(
             "data",
             f"{len(idle)} of the {len(readings)} readers of the {name} stream get no sample{idle[0].error}.",
             "Give it at least a shard for each process and worker, or use fewer --workers."
             + ("" if is_trained_on else " Or let it be empty for some, as webdataset's empty_check=False does."),
         )
-    if any(_are_same_samples(*pair, are_distinct=True) for pair in itertools.combinations(served[:64], 2)):
+    if any(_are_same_samples(*pair, are_distinct=True) for pair in itertools.combinations(with_samples[:64], 2)):
         return Hazard(
             "data",
             f"The {name} stream gives several readers the same samples, and splits_itself=True would count each copy.",

@@ -97,8 +97,8 @@ def build_model(run: Run) -> nn.Module:
         model.to(device)
 
     trainable_now = [name for name, p in named_parameters(model).items() if p.requires_grad or built.trainable[name]]
-    thawed_earlier = checkpoint.manifest["ever_trainable"] if checkpoint else []
-    built.ever_trainable = {*trainable_now, *thawed_earlier} - built.frozen
+    unfrozen_earlier = checkpoint.manifest["ever_trainable"] if checkpoint else []
+    built.ever_trainable = {*trainable_now, *unfrozen_earlier} - built.frozen
     is_synchronised = run.peers.count > 1 and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
     built.needs_equal_passes = is_synchronised or built.sharded_root is not None
     if source:

@@ -80,21 +80,21 @@ class ModelChanges:
             parameter.requires_grad_(False)
         if parameter is known and parameter.shape != shape:
             self._renew(parameter)
-        is_thawed = parameter.requires_grad and name not in built.ever_trainable
-        if is_thawed:
+        is_newly_trainable = parameter.requires_grad and name not in built.ever_trainable
+        if is_newly_trainable:
             built.ever_trainable.add(name)
-            self._warn_if_resting(name)
+            self._warn_if_in_eval_mode(name)
         # DDP can pass over a parameter that is frozen for a while, unless it was told that all are used.
         is_switched = (
             parameter.requires_grad != was_trainable and not self._run.config.distributed.find_unused_parameters
         )
-        return is_replaced or is_thawed or is_switched
+        return is_replaced or is_newly_trainable or is_switched
 
-    def _warn_if_resting(self, name: str) -> None:
+    def _warn_if_in_eval_mode(self, name: str) -> None:
         modules = {plain_name(path): module for path, module in self._model.named_modules()}
         for part in self._run.built.in_eval_mode:
-            is_still_resting = name.startswith(f"{part}.") and not modules[part].training
-            if is_still_resting and any(modules[part].children()):
+            is_in_eval_mode = name.startswith(f"{part}.") and not modules[part].training
+            if is_in_eval_mode and any(modules[part].children()):
                 hazard = Hazard(
                     "modes",
                     f"The part {part!r} trains from this step on, and is still in evaluation mode: without dropout, "

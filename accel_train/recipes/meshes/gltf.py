@@ -1,4 +1,4 @@
-"""Read a GLB file through trimesh, with what trimesh would pass over in silence mended or refused."""
+"""Read a GLB file through trimesh, with what trimesh would pass over in silence fixed or refused."""
 
 import io
 import json
@@ -25,10 +25,10 @@ def parse_glb(content: bytes) -> tuple[Any, Any]:
             _scale_quantised(tree, node)
     text = json.dumps(tree).encode()
     text += b" " * (-len(text) % 4)
-    mended = struct.pack("<4sIII4s", magic, 2, 20 + len(text) + len(rest), len(text), kind) + text + rest
+    fixed = struct.pack("<4sIII4s", magic, 2, 20 + len(text) + len(rest), len(text), kind) + text + rest
     trimesh = import_extra("trimesh", "mesh", "Reading a mesh")
     # From memory, so that no other file is opened, whatever this one names.
-    mesh = trimesh.load_scene(io.BytesIO(mended), file_type="glb", process=False, skip_materials=True).to_mesh()
+    mesh = trimesh.load_scene(io.BytesIO(fixed), file_type="glb", process=False, skip_materials=True).to_mesh()
     return mesh.vertices, mesh.faces
 
 

@@ -11,8 +11,8 @@ import torch
 
 from accel_train import Mesh, UserError, import_extra
 from accel_train.recipes.meshes.gltf import parse_glb
-from accel_train.recipes.meshes.mending import orient, triangulate, weld
 from accel_train.recipes.meshes.ply import MOST_MIB, read_ply
+from accel_train.recipes.meshes.repairs import orient, triangulate, weld
 from accel_train.recipes.text_files import read_bytes, read_text
 
 SUFFIXES = (".obj", ".ply", ".stl", ".glb")
