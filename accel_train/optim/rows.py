@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accel_train.base.errors import UserError
 from accel_train.base.refused_pairs import RefusedPair
+from accel_train.runtime.shards import is_sharded
 
 STARTS_AT_ZERO = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
@@ -47,6 +48,8 @@ def with_rows(parameter: nn.Parameter, keep: Tensor | None = None, added: Tensor
     `keep` is a mask, or row numbers in any order and as often as you like; None keeps all. Each kept row brings its
     optimizer state and its EMA along, and an added row starts afresh.
     """
+    if is_sharded(parameter):
+        raise RefusedPair("sharded growth", "through with_rows")
     if parameter.ndim == 0 or (added is not None and added.shape[1:] != parameter.shape[1:]):
         given = "" if added is None else f", and `added` {tuple(added.shape)}"
         raise UserError(f"with_rows needs rows of one shape, but the parameter has {tuple(parameter.shape)}{given}.")

@@ -111,6 +111,12 @@ def pairs():
     return {pair: drawn for pair, drawn in together.items() if drawn.makes_sense}
 
 
+def refused_when_sharded():
+    """Each alone, since among others one refusal hides the next, and chance seldom draws a sharded run."""
+    draws = [Draw.of(" ".join(["two", "shard", *with_needs(choice)])) for choice in CHOICES.values()]
+    return [drawn for drawn in draws if drawn.makes_sense and drawn.may_be_refused]
+
+
 def covering_draws(most_habits=12):
     """Greedily. A pair that may be refused gets a draw of its own, where it hides no other."""
     chance, smallest = random.Random(0), pairs()

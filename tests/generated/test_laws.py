@@ -2,7 +2,7 @@
 
 import pytest
 
-from generated.drawing import Draw, covering_draws, draw
+from generated.drawing import Draw, covering_draws, draw, refused_when_sharded
 from generated.laws import hold_to_the_laws
 
 LAUNCHED = [
@@ -13,6 +13,7 @@ LAUNCHED = [
     Draw.of("two BoundedEmbedding CountOverProcesses GrowthByRows GrowingCache Masks fp16 workers"),
     Draw.of("two exact-sum RareBuffer"),
     Draw.of("compile Dropout LateHook"),
+    *refused_when_sharded(),
 ]
 
 
