@@ -117,10 +117,12 @@ class Mirror:
         self._notes: dict[int, bytes] = {}
         """As they were uploaded."""
         self._thread = threading.Thread(target=self._work, name="mirror", daemon=True)
+        self._starting = threading.Lock()
 
     def catch_up(self) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
+        with self._starting:  # the loop and the thread that writes checkpoints both call this
+            if self._thread.ident is None:
+                self._thread.start()
         self._wake.set()
 
     def close(self, has_results: bool) -> None:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+import threading
 import time
 
 import pytest
@@ -148,3 +149,19 @@ def test_mistyped_bucket_is_refused_and_not_created(server, out):
     with pytest.raises(UserError, match="there is no bucket 'rnus'"):
         train("Regression", out, "--steps 2 --checkpoint.remote s3://rnus/run")
     assert Remote("s3://runs").fs.ls("") == ["runs"]
+
+
+def test_upload_starts_once_when_a_checkpoint_and_a_step_both_ask_for_it(tmp_path, monkeypatch):
+    """With a second start, the run could wait for a thread that has died, and end before its upload."""
+    start, started = threading.Thread.start, []
+
+    def start_slowly(thread):
+        if thread.name == "mirror":
+            started.append(thread)
+            time.sleep(0.5)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_slowly)
+    train("Measured", tmp_path / "run", f"--steps 8 --checkpoint.every 4 --checkpoint.remote file://{tmp_path}/remote")
+    assert len(started) == 1
+    assert (tmp_path / "remote/results.json").read_bytes() == (tmp_path / "run/results.json").read_bytes()
