@@ -1,5 +1,6 @@
 """The private names of torch that we use, for lack of public ones. `tests/base/test_private_names.py` tests each."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from operator import itemgetter
@@ -16,6 +17,22 @@ AUTOGRAD_COMPILER = torch._functorch.config
 """The settings of torch.compile's autograd stage."""
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 """On a CPU, `_foreach_add_` takes a list of these four times as fast as the number."""
+_LIBRARIES = ctypes.PyDLL(torch._C.__file__)
+"""torch's own OpenMP and, on x86, its MKL."""
+
+
+def mkl_chooses_threads() -> bool:
+    """Whether MKL may use fewer threads than it has. The first `torch.set_num_threads` ends that for good."""
+    return hasattr(_LIBRARIES, "mkl_serv_get_dynamic") and bool(_LIBRARIES.mkl_serv_get_dynamic())
+
+
+def set_threads(count: int) -> None:
+    """`torch.set_num_threads`, but MKL keeps its choice. Without that, attention on a CPU takes twice as long."""
+    if mkl_chooses_threads():
+        _LIBRARIES.omp_set_num_threads(count)
+        _LIBRARIES.mkl_serv_set_num_threads(count)  # also for threads that start later
+    else:
+        torch.set_num_threads(count)
 
 
 def members_of(module: nn.Module) -> list[Any]:

@@ -6,6 +6,7 @@ import psutil
 import torch
 
 from accel_train.base import launcher
+from accel_train.base.torch_private import set_threads
 from accel_train.config.schema import Config
 
 
@@ -35,8 +36,8 @@ class using_threads:
     def __enter__(self) -> None:
         self._before = torch.get_num_threads()
         if self._count != self._before:
-            torch.set_num_threads(self._count)
+            set_threads(self._count)
 
     def __exit__(self, *_: object) -> None:
         if self._count != self._before:
-            torch.set_num_threads(self._before)
+            set_threads(self._before)
