@@ -1,5 +1,6 @@
 """Run the product: in this process where a real one adds nothing, else as real processes."""
 
+import atexit
 import gc
 import html
 import json
@@ -7,6 +8,7 @@ import multiprocessing
 import os
 import resource
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
@@ -140,6 +142,7 @@ class Job:
 
     def __init__(self, task, out, flags="", processes=1, via=None, env=None, script=ROOT / "train.py", file_limit=None):
         self.marks, self.count = Path(tempfile.mkdtemp(prefix="marks-")), processes
+        atexit.register(shutil.rmtree, self.marks, ignore_errors=True)
         self.log = self.marks / "output"
         self.log.touch()
         environment = {**os.environ, "MARKS": self.marks, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""} | (
