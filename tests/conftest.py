@@ -18,9 +18,12 @@ os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1
 # On a GPU, and so on the stand-in, transformers would fetch kernels from the hub. No test downloads anything.
 os.environ["USE_HUB_KERNELS"] = "0"
 
-# Under nohup, each launched process would inherit an ignored SIGHUP. A handler is not inherited.
+# Each launched process would inherit an ignored SIGHUP under nohup, and an ignored SIGINT in a script's background job.
+# A handler is not inherited.
 if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported, which the server of forks does
