@@ -41,7 +41,7 @@ def stages(is_real: bool) -> list[Stage]:
         Stage("The promises on real kernels, and over NCCL", f"{tests} {first}", 0),
         Stage("Time per step: small models", f"{steps} {'mlp poser' if is_real else 'mlp'}", 80),
         Stage("One view of splats", "benchmarks/splat_view.py", 25),
-        Stage("Each recipe's step", "benchmarks/recipe_steps.py", 60),
+        Stage("Each recipe's step", f"benchmarks/recipe_steps.py {'' if is_real else '--recipes radiance text'}", 60),
         Stage("Time per step: large models", f"{steps} gpt2 resnet {'' if is_real else '--loops accel-train'}", 80),
         Stage("The other device tests", f"{tests} tests/gpu --ignore {first}", 70),
         Stage("The examples", f"{tests} tests/libraries/test_parity.py -k on_the_device", 20),

@@ -69,11 +69,12 @@ def test_micro_batch_size_is_found_on_the_device(out):
 
 
 @pytest.mark.parametrize("recipe", SMALL_RECIPES)
-def test_recipe_repeats_bit_for_bit(out, other, recipe):
-    flags = "--steps 150" if is_real else f"--steps 4 {SMALL_RECIPES[recipe]}"
-    for folder in (out, other):
-        run(recipe, folder, f"{flags} --deterministic --precision bf16")
-    assert_same_run(out, other)
+def test_recipe_trains_with_deterministic_kernels(out, other, recipe):
+    flags = "--deterministic --precision bf16 " + ("--steps 150" if is_real else f"--steps 4 {SMALL_RECIPES[recipe]}")
+    assert "Skipped step" not in run(recipe, out, flags)
+    if is_real:  # the stand-in refuses other kernels, but computes on the CPU, whose repeats have their own tests
+        run(recipe, other, flags)
+        assert_same_run(out, other)
 
 
 @pytest.mark.parametrize(
