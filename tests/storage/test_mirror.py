@@ -7,7 +7,7 @@ import threading
 import time
 
 import pytest
-from launching import assert_close, assert_same_run, checkpoints, free_port, records, results, steps, train
+from launching import assert_close, assert_same_run, checkpoints, free_ports, records, results, steps, train
 
 from accel_train import UserError
 from accel_train.storage.mirror import Remote
@@ -17,13 +17,12 @@ FLAGS = "--steps 30 --checkpoint.every 5 --checkpoint.keep 2 --task.dropout 0.2 
 
 class Server:
     def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+        self.folder = folder
         identity = {"name": "test", "credentials": [{"accessKey": "key", "secretKey": "secret"}], "actions": ["Admin"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-        self.ports = {
-            f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-        }
-        self.ports["s3.port"] = self.port
+        names = [f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+        self.ports = dict(zip(names, free_ports(len(names)), strict=True))
+        self.port = self.ports["s3.port"]
 
     def start(self):
         options = [f"-{name}={port}" for name, port in self.ports.items()]
