@@ -1,4 +1,7 @@
-"""The private names of torch that we use, for lack of public ones. `tests/base/test_private_names.py` tests each."""
+"""The private names of torch that we use, for lack of public ones.
+
+`tests/runtime/test_threads.py` tests those for threads, and `tests/base/test_private_names.py` the others.
+"""
 
 import ctypes
 from collections.abc import Callable, Sequence

@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 from accel_train.base.errors import UserError
 from accel_train.base.hazards import Hazard
+from accel_train.base.torch_private import set_threads
 from accel_train.commands.check.findings import Finding, fault_of
 from accel_train.commands.flags import parse_command
 from accel_train.config.schema import Config
@@ -84,7 +85,7 @@ def _in_child(
         os.dup2(silence.fileno(), 1)
         os.dup2(silence.fileno(), 2)
     tqdm.set_lock(threading.RLock())  # its default is a semaphore, which the abrupt end below would leak
-    torch.set_num_threads(int(env["OMP_NUM_THREADS"]))
+    set_threads(int(env["OMP_NUM_THREADS"]))
     try:
         outcome = trial(_subject(arguments, folder, is_strict and torch.cuda.is_available()))
     except Hazard as hazard:
