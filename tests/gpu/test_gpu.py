@@ -72,7 +72,7 @@ def test_micro_batch_size_is_found_on_the_device(out):
 def test_recipe_trains_with_deterministic_kernels(out, other, recipe):
     flags = "--deterministic --precision bf16 " + ("--steps 150" if is_real else f"--steps 4 {SMALL_RECIPES[recipe]}")
     assert "Skipped step" not in run(recipe, out, flags)
-    if is_real:  # the stand-in refuses other kernels, but computes on the CPU, whose repeats have their own tests
+    if is_real:  # the stand-in refuses other kernels, but computes on the CPU, which recipes/test_bf16.py covers
         run(recipe, other, flags)
         assert_same_run(out, other)
 
