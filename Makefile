@@ -13,8 +13,9 @@ PIP := PYTHONWARNINGS="ignore:Editable installation" $(BIN)/pip install --quiet
 train: .venv/.core
 	@$(BIN)/accelerate launch --quiet $(LAUNCH) train.py $(ARGS)
 
+# Three workers for two cores: tests of signals and time limits spend much of their time waiting.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/libraries --ignore tests/gpu --ignore tests/browser \
+	$(BIN)/pytest -n 3 --dist worksteal --ignore tests/libraries --ignore tests/gpu --ignore tests/browser \
 		--ignore tests/generated/test_laws.py $(ARGS)
 
 test-generated: .venv/.dev

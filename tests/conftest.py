@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ["ACCELERATE_USE_CPU"] = "true"
 
-# Two test workers already fill the cores, and torch.compile's own pool would import torch once more in each process.
+# The test workers already fill the cores, and torch.compile's own pool would import torch once more in each process.
 os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 # On a GPU, and so on the stand-in, transformers would fetch kernels from the hub. No test downloads anything.
 os.environ["USE_HUB_KERNELS"] = "0"
@@ -31,7 +31,7 @@ if not torch.cuda.is_available():
 
 def pytest_collection_modifyitems(items):
     gc.freeze()  # or each full collection goes through all that was imported
-    # Near the end, a slow test would leave the other test worker idle.
+    # Near the end, a slow test would leave the other test workers idle.
     items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
